@@ -1,0 +1,1 @@
+"""The chip: its description, instruction set, programs and their execution. Knows neither JAX nor MLIR."""

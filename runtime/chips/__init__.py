@@ -1,0 +1,1 @@
+"""The chips that ship with xpujax, one TOML file each."""

@@ -1,0 +1,34 @@
+"""Every error that xpujax raises on purpose."""
+
+
+class XpuError(Exception):
+    """Base of all xpujax errors."""
+
+
+class CompileError(XpuError):
+    """The program cannot be compiled for the chip."""
+
+
+class OutOfMemoryError(XpuError):
+    """The program needs more memory than the chip has."""
+
+    def __init__(self, message: str, needed: int = 0, capacity: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed
+        self.capacity = capacity
+
+
+class SanitizerError(XpuError):
+    """A kernel did something that on hardware would hang or give a wrong number."""
+
+
+class FormatError(XpuError):
+    """A file is damaged or is not of the expected format."""
+
+
+class OptionError(XpuError, ValueError):
+    """An option or an environment variable has a value that cannot be used."""
+
+
+class VerifyError(XpuError):
+    """A pass produced invalid IR: a bug in xpujax, not in the user's program."""

@@ -1,0 +1,393 @@
+"""Scalar expressions: the arithmetic of both IRs.
+
+Expressions are immutable and interned, so equal ones are the same object and `==` is identity (use
+`.eq()` to build a comparison). Those of type `index` are kept in a canonical affine form with known
+bounds, which is what turns reshapes and transposes into plain strides.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xpujax.runtime.dtypes import BOOL, INDEX, DType
+
+Operand: TypeAlias = "Expr | bool | int | float"
+
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+# Functions of floats that take many instructions.
+TRANSCENDENTALS = frozenset(
+    {"exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "sin", "cos", "tan", "cbrt", "pow", "atan2"}
+)
+
+
+def _operator(op: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda left, right: apply(op, left, right)
+
+
+def _reflected(op: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda right, left: apply(op, left, right)
+
+
+class Expr:
+    """One operation and its arguments.
+
+    `origin` numbers the source op that the operation came from (0 for none); whoever holds the
+    expression holds the table. `lo` and `hi` bound an integer's value.
+    """
+
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "hi", "lo", "op", "order", "origin")
+    op: str
+    dtype: DType
+    args: tuple[Expr, ...]
+    attr: Any
+    origin: int
+    lo: int
+    hi: int
+    order: int  # a structural hash that is the same in every process
+
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __and__, __rand__ = _operator("and"), _reflected("and")
+    __or__, __ror__ = _operator("or"), _reflected("or")
+    __xor__, __lshift__ = _operator("xor"), _operator("shl")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    eq, ne = _operator("eq"), _operator("ne")
+
+    def __rshift__(self, count: Operand) -> Expr:
+        return apply("sar" if self.dtype.kind == "int" else "shr", self, count)
+
+    def __floordiv__(self, divisor: int) -> Expr:
+        return _divmod(self, divisor)[0]
+
+    def __mod__(self, divisor: int) -> Expr:
+        return _divmod(self, divisor)[1]
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no truth value until it runs; use select()")
+
+    def to(self, dtype: DType) -> Expr:
+        return remake("convert", dtype, (self,))
+
+    def bitcast(self, dtype: DType) -> Expr:
+        return remake("bitcast", dtype, (self,))
+
+    @property
+    def is_const(self) -> bool:
+        return self.op == "const"
+
+    @property
+    def value(self) -> Any:
+        """A constant's value as a Python number. (`attr` holds a float's bits.)"""
+        if not self.dtype.is_float:
+            return self.attr
+        return float(np.array(self.attr, f"u{self.dtype.itemsize}").view(self.dtype.numpy))
+
+    def __repr__(self) -> str:
+        from xpujax.runtime.expr_text import exact_text
+
+        return exact_text(self)
+
+
+_interned: dict[tuple[Any, ...], weakref.ref[Expr]] = {}
+_intern_lock = threading.RLock()
+
+
+def _forget(key: tuple[Any, ...], reference: weakref.ref[Expr], table: Any = _interned) -> None:
+    if table.get(key) is reference:
+        del table[key]
+
+
+@functools.lru_cache(4096)
+def _name_hash(name: str) -> int:
+    return zlib.crc32(name.encode())
+
+
+def node(op: str, dtype: DType, args: tuple[Expr, ...] = (), attr: Any = None, origin: int = 0) -> Expr:
+    """The expression exactly as given, with no simplification."""
+    key = (op, dtype, args, attr, origin)
+    with _intern_lock:
+        reference = _interned.get(key)
+        if reference is not None and (found := reference()) is not None:
+            return found
+        expr = Expr()
+        expr.op, expr.dtype, expr.args, expr.attr, expr.origin = key
+        expr.lo, expr.hi = _bounds(op, dtype, args, attr)
+        label = _name_hash(attr[0]) if op == "var" else attr or 0
+        expr.order = hash((_name_hash(op), dtype.bits, label, *[arg.order for arg in args]))
+        _interned[key] = weakref.ref(expr, functools.partial(_forget, key))
+    return expr
+
+
+def _bounds(op: str, dtype: DType, args: tuple[Expr, ...], attr: Any) -> tuple[int, int]:
+    if op == "const":
+        return attr, attr
+    if dtype is INDEX:
+        match op:
+            case "var" | "lane":
+                return attr[1], attr[2]
+            case "affine":
+                coefficients, lo = attr
+                hi = lo
+                for arg, coefficient in zip(args, coefficients, strict=True):
+                    lo += coefficient * (arg.lo if coefficient > 0 else arg.hi)
+                    hi += coefficient * (arg.hi if coefficient > 0 else arg.lo)
+                return lo, hi
+            case "floordiv":
+                return args[0].lo // attr, args[0].hi // attr
+            case "mod":
+                return 0, attr - 1
+            case "min" | "max":
+                pick = min if op == "min" else max
+                return pick(args[0].lo, args[1].lo), pick(args[0].hi, args[1].hi)
+            case "select":
+                return min(args[1].lo, args[2].lo), max(args[1].hi, args[2].hi)
+            case "convert" if args[0].dtype.bits < 64 and not args[0].dtype.is_float:
+                return args[0].dtype.limits
+    return dtype.limits
+
+
+# Leaves
+
+
+def const(value: Any, dtype: DType = INDEX) -> Expr:
+    """A constant. An integer wraps to its type; a float is rounded to it."""
+    if dtype is INDEX:
+        return node("const", dtype, attr=int(value))
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            bits = np.asarray(value).astype(dtype.numpy).view(f"u{dtype.itemsize}").item()
+        return node("const", dtype, attr=bits)
+    lo, hi = dtype.limits
+    return node("const", dtype, attr=(int(value) - lo) % (hi - lo + 1) + lo)
+
+
+ZERO, ONE = const(0), const(1)
+FALSE, TRUE = const(False, BOOL), const(True, BOOL)
+
+
+def var(name: str, dtype: DType = INDEX, lo: int | None = None, hi: int | None = None) -> Expr:
+    """A named scalar: a register, a loop counter or an axis. An index may promise bounds."""
+    lowest, highest = dtype.limits
+    return node("var", dtype, attr=(name, lowest if lo is None else lo, highest if hi is None else hi))
+
+
+def counter(name: str, extent: int) -> Expr:
+    """An index that runs over `range(extent)`."""
+    return var(name, INDEX, 0, extent - 1) if extent > 1 else ZERO
+
+
+def arg(position: int, dtype: DType) -> Expr:
+    """The current element of an op's or an instruction's input."""
+    return node("arg", dtype, attr=position)
+
+
+def lane(dimension: int, extent: int) -> Expr:
+    """The current element's position along a dimension of an instruction's tile."""
+    return node("lane", INDEX, attr=(dimension, 0, extent - 1)) if extent > 1 else ZERO
+
+
+def as_index(value: Expr | int) -> Expr:
+    return value.to(INDEX) if isinstance(value, Expr) else const(value)
+
+
+# Operations
+
+
+def apply(op: str, *operands: Operand) -> Expr:
+    """`op` on operands of one type; Python numbers take the type of the others."""
+    dtype = next((x.dtype for x in operands if isinstance(x, Expr)), INDEX)
+    args = tuple([x if isinstance(x, Expr) else const(x, dtype) for x in operands])
+    if any(x.dtype is not dtype for x in args):
+        raise TypeError(f"{op} of mixed types {[x.dtype for x in args]}")
+    return remake(op, BOOL if op in COMPARISONS else dtype, args)
+
+
+def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    dtype = next((x.dtype for x in (if_true, if_false) if isinstance(x, Expr)), INDEX)
+    choices = [x if isinstance(x, Expr) else const(x, dtype) for x in (if_true, if_false)]
+    if condition.dtype is not BOOL or choices[0].dtype is not choices[1].dtype:
+        raise TypeError(f"select of types {[x.dtype for x in (condition, *choices)]}")
+    return remake("select", dtype, (condition, *choices))
+
+
+def minimum(left: Operand, right: Operand) -> Expr:
+    return apply("min", left, right)
+
+
+def maximum(left: Operand, right: Operand) -> Expr:
+    return apply("max", left, right)
+
+
+def clamp(value: Operand, lo: Operand, hi: Operand) -> Expr:
+    return minimum(maximum(value, lo), hi)
+
+
+def is_costly(expr: Expr) -> bool:
+    """Whether this one operation takes many times longer than an addition."""
+    if expr.op in ("div", "rem"):
+        return expr.dtype.is_float or not expr.args[1].is_const
+    return expr.op in TRANSCENDENTALS or expr.op in ("sqrt", "rsqrt")
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return functools.reduce(operator.and_, conditions, TRUE)
+
+
+def remake(op: str, dtype: DType, args: tuple[Expr, ...], attr: Any = None, origin: int = 0) -> Expr:
+    """Like `node`, but simplified. Float arithmetic is never folded: the chip computes it."""
+    if op == "select":
+        if args[0].op == "const" or args[1] is args[2]:
+            return args[1] if args[0] is TRUE else args[2]
+    elif op in ("convert", "bitcast") and args[0].dtype is dtype:
+        return args[0]
+    elif args and not dtype.is_float and not args[0].dtype.is_float:
+        simpler = _simplify_index(op, args, attr) if args[0].dtype is INDEX else None
+        if simpler is not None or (simpler := _simplify_integer(op, dtype, args)) is not None:
+            return simpler
+    return node(op, dtype, args, attr, 0 if dtype is INDEX else origin)
+
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in (*COMPARISONS, "add", "sub", "mul", "neg", "abs", "xor")},
+    "and": operator.and_, "or": operator.or_, "not": operator.invert, "min": min, "max": max,
+}
+
+
+def _simplify_integer(op: str, dtype: DType, args: tuple[Expr, ...]) -> Expr | None:
+    if all(x.op == "const" for x in args):
+        if op == "convert":
+            return const(args[0].attr != 0 if dtype is BOOL else args[0].attr, dtype)
+        return const(_FOLDS[op](*[x.attr for x in args]), dtype) if op in _FOLDS else None
+    if len(args) == 2:
+        for constant, other in (args, args[::-1]):
+            if constant.op != "const":
+                continue
+            if (op, constant.attr) in (("add", 0), ("or", 0), ("xor", 0), ("mul", 1)):
+                return other
+            if dtype is BOOL and op in ("and", "or"):
+                return other if (op, constant.attr) == ("and", 1) else constant
+    return None
+
+
+# Index algebra
+
+
+def terms(index: Expr) -> tuple[dict[Expr, int], int]:
+    """An index as its terms' coefficients and a constant."""
+    if index.op == "affine":
+        return dict(zip(index.args, index.attr[0], strict=True)), index.attr[1]
+    return ({}, index.attr) if index.op == "const" else ({index: 1}, 0)
+
+
+def weighted_sum(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
+    """The sum of indices times integers, in canonical form."""
+    total: dict[Expr, int] = {}
+    for part, weight in parts:
+        if part.op == "const":
+            constant += weight * part.attr
+        elif part.op == "affine":
+            constant += weight * part.attr[1]
+            for atom, coefficient in zip(part.args, part.attr[0], strict=True):
+                total[atom] = total.get(atom, 0) + weight * coefficient
+        else:
+            total[part] = total.get(part, 0) + weight
+    return _affine({atom: weight for atom, weight in total.items() if weight}, constant)
+
+
+def _affine(total: Mapping[Expr, int], constant: int) -> Expr:
+    if not total:
+        return const(constant)
+    for low, weight in total.items():
+        if low.op == "mod" and len(total) > 1 and (joined := _join_digits(total, low)) is not None:
+            high, whole = joined
+            others = [(atom, w) for atom, w in total.items() if atom is not low and atom is not high]
+            return weighted_sum([*others, (whole, weight)], constant)
+    atoms = sorted(total, key=lambda atom: (-abs(total[atom]), atom.order))
+    if len(atoms) == 1 and total[atoms[0]] == 1 and not constant:
+        return atoms[0]
+    return node("affine", INDEX, tuple(atoms), (tuple([total[atom] for atom in atoms]), constant))
+
+
+def _join_digits(total: Mapping[Expr, int], low: Expr) -> tuple[Expr, Expr] | None:
+    """Finds `x // c * c` beside `low`, which is `x % c`, and gives it with what the two add up to."""
+    whole, base = low.args[0], low.attr
+    quotient = whole // base
+    for high, weight in total.items():
+        if weight == total[low] * base:
+            if high is quotient:
+                return high, whole
+            if high.op == "mod" and high.args[0] is quotient:
+                return high, whole % (base * high.attr)
+    return None
+
+
+@functools.lru_cache(4096)
+def _divmod(index: Expr, divisor: int) -> tuple[Expr, Expr]:
+    if index.dtype is not INDEX or divisor < 1:
+        raise TypeError(f"// and % need an index and a positive integer, not {index.dtype} and {divisor}")
+    if index.lo // divisor == index.hi // divisor:
+        return const(index.lo // divisor), index - index.lo // divisor * divisor
+    coefficients, constant = terms(index)
+    exact = {atom: c // divisor for atom, c in coefficients.items() if c % divisor == 0}
+    if exact or not 0 <= constant < divisor:
+        rest = weighted_sum([(a, c) for a, c in coefficients.items() if a not in exact], constant % divisor)
+        quotient, remainder = _divmod(rest, divisor)
+        return weighted_sum([*exact.items(), (quotient, 1)], constant // divisor), remainder
+    # Terms that stay below a factor of the divisor pass through to the remainder.
+    for factor in sorted({math.gcd(c, divisor) for c in coefficients.values()} - {1}, reverse=True):
+        low = weighted_sum([(a, c) for a, c in coefficients.items() if c % factor], constant % factor)
+        if low.lo >= 0 and low.hi < factor:
+            quotient, remainder = _divmod((index - low) // factor, divisor // factor)
+            return quotient, remainder * factor + low
+    if index.op == "mod" and index.attr % divisor == 0:
+        quotient, remainder = _divmod(index.args[0], divisor)
+        return quotient % (index.attr // divisor), remainder
+    remainder = node("mod", INDEX, (index,), divisor)
+    if index.op == "floordiv":
+        return index.args[0] // (index.attr * divisor), remainder
+    return node("floordiv", INDEX, (index,), divisor), remainder
+
+
+def _simplify_index(op: str, args: tuple[Expr, ...], attr: Any) -> Expr | None:
+    match op:
+        case "affine":
+            return weighted_sum(zip(args, attr[0], strict=True), attr[1])
+        case "add" | "sub":
+            return weighted_sum([(args[0], 1), (args[1], 1 if op == "add" else -1)])
+        case "neg":
+            return weighted_sum([(args[0], -1)])
+        case "mul" if args[0].is_const or args[1].is_const:
+            factor, other = args if args[0].is_const else args[::-1]
+            return weighted_sum([(other, factor.attr)])
+        case "floordiv" | "mod":
+            return _divmod(args[0], attr)[op == "mod"]
+        case "min" | "max":
+            for low, high in (args, args[::-1]):
+                if low.hi <= high.lo:
+                    return low if op == "min" else high
+        case _ if op in COMPARISONS:
+            gap = args[0] - args[1]
+            outcomes = {_FOLDS[op](x, 0) for x in (gap.lo, gap.hi, min(max(0, gap.lo), gap.hi))}
+            if len(outcomes) == 1:
+                return const(outcomes.pop(), BOOL)
+    return None

@@ -1,0 +1,1 @@
+"""The native translator: kernels become host code through LLVM, as in an emulator's JIT."""

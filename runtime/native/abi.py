@@ -1,0 +1,48 @@
+"""The records that Python, the driver (driver.ll) and kernels share, all of 64-bit words."""
+
+import enum
+
+
+class Run(enum.IntEnum):
+    """The state of one run of a program."""
+
+    BASES = 0  # the address of each allocation
+    STOP = 1  # a `Stop`
+    LOG = 2  # signals: the fatal one first, then the others
+    LOGGED = 3  # how many others were sent, kept or not
+    POLL = 4  # `i64 poll(run)` gives STOP, having let Python handle its signals
+    SCRATCH = 5  # each host thread's memory, one after another
+    SCRATCH_BYTES = 6
+    THREADS = 7
+    VISITS = 8  # for each record of the plan: how often it was reached, then its loop counter
+    CALLER = 9  # the driver's own from here on
+    PYTHON_STATE = 10
+    POLLED_AT = 11
+    WORDS = 12
+
+
+class Stop(enum.IntEnum):
+    RUNNING = 0
+    FAULT = 1
+    INTERRUPT = 2
+
+
+class Opcode(enum.IntEnum):
+    """The first word of a plan's record; the comments give the others."""
+
+    PAUSE = 0  # back to Python
+    LAUNCH = 1  # function, operands, clusters, whether to use several threads
+    JUMP = 2  # record
+    REPEAT = 3  # trips, the record after the loop
+    SWITCH = (
+        4  # base, offset, arms, whether the value is a byte: skips that many records, or all arms but one
+    )
+
+
+RECORD_WORDS = 5
+
+# A signal is its site, cluster and core, then its values.
+SIGNAL_WORDS = 32
+LOG_CAPACITY = 16384
+# Its values are the barrier that core 0 waits at and the one that this core does, counted from 1; 0 is the end.
+DIVERGENT_BARRIER = -1

@@ -1,0 +1,55 @@
+"""Loads the native driver and keeps its pool of worker threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import string
+import threading
+from pathlib import Path
+
+from xpujax.runtime.native import abi, engine
+from xpujax.runtime.native.host import host
+
+_PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
+
+
+class Driver:
+    def __init__(self) -> None:
+        numbers = {member.name: member.value for kind in (abi.Run, abi.Stop, abi.Opcode) for member in kind}
+        template = string.Template(Path(__file__).with_suffix(".ll").read_text())
+        code = engine.compile_object(template.substitute(numbers, RECORD_WORDS=abi.RECORD_WORDS), host())
+        imports = {name: engine.python_function(name) for name in _PYTHON_FUNCTIONS}
+        library = engine.link(code, ["drive", "reset_pool", "add_worker"], imports)
+        word = ctypes.c_int64
+        self.drive = ctypes.PYFUNCTYPE(word, word, word, word, word)(library["drive"])
+        self._reset_pool = ctypes.PYFUNCTYPE(None)(library["reset_pool"])
+        self._add_worker = ctypes.PYFUNCTYPE(None, word)(library["add_worker"])
+        library.detach()  # the workers never leave this code
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._reset_pool()
+        self._lock = threading.Lock()
+        self.threads = 1
+
+    def grow(self, threads: int) -> None:
+        with self._lock:
+            while self.threads < threads:
+                self.threads += 1
+                self._add_worker(self.threads - 1)
+
+
+_creation = threading.Lock()
+
+
+@functools.cache
+def _driver() -> Driver:
+    return Driver()
+
+
+def driver() -> Driver:
+    with _creation:
+        return _driver()

@@ -1,0 +1,142 @@
+"""Drops the staging copies that the host does not need.
+
+The chip has to copy a tile into local memory before it can compute on it. The host can read it where
+it lies, and write a result straight to where it is going, whenever no instruction could tell the
+difference. What comes out breaks the chip's rules, and is only ever translated.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable
+
+from xpujax.runtime import isa
+from xpujax.runtime.expr import ZERO
+from xpujax.runtime.isa import Block, Buffer, Instruction, Space, Tile
+from xpujax.runtime.native.tiles import transposed_dimension
+from xpujax.runtime.walk import find
+
+
+def forward(kernel: isa.Kernel) -> Block:
+    return _Forwarder(kernel).block(kernel.body)
+
+
+def _seen_through(
+    tile: Tile, shape: isa.Extents, staged: Tile, far: Tile, copied: isa.Extents
+) -> Tile | None:
+    """`tile`, a view of the staged copy of `far`, as a view of `far` itself."""
+    if tile.offset is not ZERO or staged.offset is not ZERO or any(extent.lo < 1 for extent in copied):
+        return None
+    moving = {stride: d for d, stride in enumerate(staged.strides) if copied[d].hi > 1}
+    if staged.strides != isa.dense_strides([extent.hi for extent in copied]):
+        return None
+    picks = [
+        moving.get(stride, -1) if stride and n.hi > 1 else None
+        for stride, n in zip(tile.strides, shape, strict=True)
+    ]
+    if any(d is not None and (d < 0 or copied[d] is not n) for d, n in zip(picks, shape, strict=True)):
+        return None
+
+    def view(of: Tile) -> Tile:
+        strides = tuple(0 if d is None else of.strides[d] for d in picks)
+        return dataclasses.replace(of, strides=strides, index=view(of.index) if of.index else None)
+
+    return view(far)
+
+
+def _with_inputs(step: Instruction, change: Callable[[Tile, isa.Extents], Tile]) -> Instruction:
+    match step:
+        case isa.Map() | isa.Reduce() | isa.Signal():
+            return dataclasses.replace(step, inputs=tuple(change(tile, step.shape) for tile in step.inputs))
+        case isa.Mma():
+            left, right = change(step.left, step.m + step.k), change(step.right, step.k + step.n)
+            return dataclasses.replace(step, left=left, right=right)
+        case isa.Dma():
+            return dataclasses.replace(step, source=change(step.source, step.shape))
+    return isa.map_blocks(step, lambda block: [_with_inputs(inner, change) for inner in block])
+
+
+class _Forwarder:
+    def __init__(self, kernel: isa.Kernel) -> None:
+        steps = list(isa.walk(kernel.body))
+        self.reads = collections.Counter(tile.buffer for step in steps for tile in isa.reads(step))
+        self.writes = collections.Counter(tile.buffer for step in steps for tile in isa.writes(step))
+        self.mutable = {step.register.attr[0] for step in steps if isinstance(step, isa.Assign | isa.Load)}
+        self.overlaid = {name for b in kernel.buffers if b.reuses for name in (b.name, b.reuses)}
+        self.multiplied = {t.buffer for s in steps if isinstance(s, isa.Mma) for t in (s.left, s.right)}
+
+    def block(self, block: Block) -> Block:
+        steps = [isa.map_blocks(step, self.block) for step in block if not isinstance(step, isa.Fence)]
+        for rewrite in (self._forward_load, self._forward_store):
+            position = 0
+            while position < len(steps):
+                step = steps[position]
+                if not (isinstance(step, isa.Dma) and rewrite(steps, position, step)):
+                    position += 1
+        return tuple(steps)
+
+    def _is_movable(self, step: isa.Dma, staged: Tile, far: Tile) -> bool:
+        """Whether the transfer means the same at any point of its block."""
+        variables = {variable.attr[0] for variable in find([far.offset, *step.shape], "var")}
+        index = far.index.buffer if far.index else None
+        return (
+            (staged.buffer.space, far.buffer.space) == (Space.LOCAL, Space.GLOBAL)
+            and self.writes[staged.buffer] == 1
+            and not staged.index
+            and variables.isdisjoint(self.mutable)
+            and (index is None or (self.writes[index] == 1 and index.name not in self.overlaid))
+        )
+
+    @staticmethod
+    def _writes_index(steps: list[Instruction], far: Tile) -> bool:
+        return bool(far.index) and any(
+            t.buffer == far.index.buffer for s in isa.walk(steps) for t in isa.writes(s) if far.index
+        )
+
+    def _forward_load(self, steps: list[Instruction], position: int, step: isa.Dma) -> bool:
+        staged, far = step.target, step.source
+        if self.writes[far.buffer] or not self._is_movable(step, staged, far):
+            return False
+        if bool(far.index) if staged.buffer in self.multiplied else transposed_dimension(step) is not None:
+            return False
+        resolved: list[Buffer] = []
+
+        def change(tile: Tile, shape: isa.Extents) -> Tile:
+            direct = (
+                _seen_through(tile, shape, staged, far, step.shape) if tile.buffer == staged.buffer else None
+            )
+            resolved.extend([tile.buffer] if direct else [])
+            return direct or tile
+
+        rest = [
+            _with_inputs(later, change)
+            if isa.blocks(later) or any(t.buffer == staged.buffer for t in isa.reads(later))
+            else later
+            for later in steps[position + 1 :]
+        ]
+        if len(resolved) != self.reads[staged.buffer] or self._writes_index(rest, far):
+            return False
+        steps[position:] = rest
+        return True
+
+    def _forward_store(self, steps: list[Instruction], position: int, step: isa.Dma) -> bool:
+        staged, far = step.source, step.target
+        if (self.reads[staged.buffer], self.reads[far.buffer], self.writes[far.buffer]) != (1, 0, 1):
+            return False
+        if not self._is_movable(step, staged, far) or transposed_dimension(step) is not None:
+            return False
+        for at, writer in enumerate(steps[:position]):
+            if (
+                isinstance(writer, isa.Map | isa.Scan)
+                and staged in writer.outputs
+                and writer.shape == step.shape
+            ):
+                direct = _seen_through(staged, step.shape, staged, far, step.shape)
+                if not direct or self._writes_index(steps[at:], far):
+                    return False
+                outputs = tuple(direct if tile == staged else tile for tile in writer.outputs)
+                steps[at] = dataclasses.replace(writer, outputs=outputs)
+                del steps[position]
+                return True
+        return False

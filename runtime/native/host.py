@@ -1,0 +1,42 @@
+"""The host CPU that kernels are translated for."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from xpujax.runtime.errors import OptionError
+
+# Older CPUs that a newer one can stand in for, with the features that their code needs.
+_BASELINES = {"haswell": ("avx2", "fma", "f16c", "bmi2"), "nehalem": ("sse4.2", "popcnt")}
+
+
+@dataclass(frozen=True)
+class Host:
+    cpu: str
+    features: str
+    vector_bytes: int
+    vector_registers: int
+
+
+@functools.cache
+def host(cpu: str = "native") -> Host:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    available = llvm.get_host_cpu_features()
+    if cpu == "native":
+        name, features = llvm.get_host_cpu_name(), available.flatten()
+        usable = {feature for feature, present in available.items() if present}
+    elif cpu in _BASELINES and all(available.get(feature) for feature in _BASELINES[cpu]):
+        name, features, usable = cpu, "", set(_BASELINES[cpu])
+    else:
+        runnable = [name for name, needs in _BASELINES.items() if all(map(available.get, needs))]
+        raise OptionError(
+            f"host_cpu is {cpu!r}, but this machine runs only {', '.join(['native', *runnable])}"
+        )
+    if "avx512f" in usable:
+        return Host(name, features, 64, 32)
+    on_x86 = llvm.get_process_triple().startswith("x86")
+    return Host(name, features, 32 if "avx2" in usable else 16, 16 if on_x86 else 32)

@@ -1,0 +1,304 @@
+"""Translates a kernel into a function that runs one cluster, or one matrix unit.
+
+Without barriers, a core is an iteration of a loop, and all cores reuse one local memory. With them,
+each core is a state machine with memory of its own, which runs to its next barrier in each round.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xpujax.runtime import isa
+from xpujax.runtime.expr import Expr
+from xpujax.runtime.isa import Buffer, Space
+from xpujax.runtime.native import abi, tiles
+from xpujax.runtime.native.abi import Run
+from xpujax.runtime.native.forwarding import forward
+from xpujax.runtime.native.host import Host
+from xpujax.runtime.native.ir import Function, Value, i64, register_type
+from xpujax.runtime.native.mma import mma
+from xpujax.runtime.native.nest import Nest, scalars, unless_empty
+from xpujax.runtime.program import aligned
+from xpujax.runtime.walk import postorder
+
+ENTRY = "kernel"
+_POLL_EVERY = 1 << 12  # loop iterations
+
+
+@dataclass(frozen=True)
+class Translation:
+    function: Function
+    scratch_bytes: int  # what each host thread needs
+    work: int  # roughly, in scalar operations
+
+
+def translate(kernel: isa.Kernel, host: Host) -> Translation:
+    return _Translator(kernel, host).run()
+
+
+class _Translator:
+    def __init__(self, kernel: isa.Kernel, host: Host) -> None:
+        self.kernel, self.host = kernel, host
+        self.body = forward(kernel)
+        self.f = Function(ENTRY, run="ptr", operands="ptr", cluster="i64", scratch="ptr")
+        self.state, self.operands, self.cluster, self.scratch = self.f.params.values()
+        self.steps = list(isa.walk(self.body))
+        self.barriers = [self.f.new_label() for step in self.steps if isinstance(step, isa.Barrier)]
+        self.reached = 0
+        self.exit, self.suspend = self.f.new_label(), self.f.new_label()
+        self.addresses: dict[str, Value] = {}
+        self.slots: dict[str, Value] = {}
+        self.scratch_bytes = 0
+        self.core = i64(0)
+        self.frame = self.scratch  # a state machine's registers
+        self.countdown = self.f.slot("i64", initial=i64(_POLL_EVERY))
+
+    def run(self) -> Translation:
+        f = self.f
+        bases = f.item(self.state, Run.BASES, "ptr")
+        for position, param in enumerate(self.kernel.params):
+            base = f.item(bases, f.item(self.operands, 2 * position), "ptr")
+            self.addresses[param.name] = f.offset(base, "i8", f.item(self.operands, 2 * position + 1))
+        self._lay_out(Space.SHARED, self.workspace)
+        if self.barriers:
+            self._run_in_rounds()
+        else:
+            self._lay_out(Space.LOCAL, self.workspace)
+            with f.loop(i64(self.kernel.cores)) as self.core:
+                self.block(self.body)
+        f.jump(self.exit, self.exit)
+        return Translation(f, self.scratch_bytes, _work(self.body, self.kernel.clusters * self.kernel.cores))
+
+    # Memory
+
+    def workspace(self, nbytes: int) -> Value:
+        self.scratch_bytes += aligned(nbytes)
+        return self.f.offset(self.scratch, "i8", self.scratch_bytes - aligned(nbytes))
+
+    def _lay_out(self, space: Space, allocate: Callable[[int], Value]) -> None:
+        touched = {tile.buffer for step in self.steps for tile in isa.reads(step) + isa.writes(step)}
+        needed = {buffer.reuses or buffer.name for buffer in touched}
+        for buffer in self.kernel.buffers:
+            if buffer.space is space and buffer.name in needed:
+                self.addresses[buffer.name] = allocate(buffer.nbytes)
+
+    def address(self, buffer: Buffer) -> Value:
+        return self.addresses[buffer.reuses or buffer.name]
+
+    def _slot(self, name: str, element: str = "i64") -> Value:
+        if not self.barriers:
+            return self.slots.get(name) or self.slots.setdefault(name, self.f.slot(element))
+        word = self.slots.setdefault(name, i64(len(self.slots)))
+        return self.f.offset(self.frame, "i64", word)
+
+    def _get(self, name: str, element: str = "i64") -> Value:
+        return self.f.load(self._slot(name, element), element)
+
+    def _set(self, name: str, value: Value) -> None:
+        self.f.store(value, self._slot(name, value.element))
+
+    def register(self, variable: Expr) -> Value:
+        name = variable.attr[0]
+        if name in ("core", "cluster"):
+            return self.core if name == "core" else self.cluster
+        return self._get(name, register_type(variable.dtype))
+
+    # Control flow
+
+    def _run_in_rounds(self) -> None:
+        f, cores = self.f, i64(self.kernel.cores)
+        frame_bytes = aligned(8 * sum(3 + len(getattr(step, "counters", ())) for step in self.steps))
+        local = [b for b in self.kernel.buffers if b.space is Space.LOCAL and not b.reuses]
+        core_bytes = frame_bytes + sum(aligned(buffer.nbytes) for buffer in local)
+        memories = self.workspace(core_bytes * self.kernel.cores)
+        waiting_at, first_reached, reached = f.slot("i64", initial=i64(0)), f.slot("i64"), f.slot("i64")
+        self.slots["reached."], round_, start = reached, f.new_label(), f.new_label()
+        f.jump(round_, round_)
+        with f.loop(cores) as self.core:
+            self.frame = f.offset(memories, "i8", f.mul(self.core, core_bytes))
+            offset = frame_bytes
+            for buffer in local:
+                self.addresses[buffer.name] = f.offset(self.frame, "i8", offset)
+                offset += aligned(buffer.nbytes)
+            cases = " ".join(f"i64 {n + 1}, label %{label}" for n, label in enumerate(self.barriers))
+            f.do(f"switch {f.load(waiting_at, 'i64')}, label %{start} [{cases}]")
+            f.place(start)
+            self.block(self.body)
+            f.store(i64(0), reached)
+            f.jump(self.suspend, self.suspend)
+            mine = f.load(reached, "i64")
+            with f.when(f.compare("eq", self.core, 0)):
+                f.store(mine, first_reached)
+            first = f.load(first_reached, "i64")
+            with f.when(f.compare("ne", mine, first)):
+                self._send(abi.DIVERGENT_BARRIER, [first, mine], fatal=True)
+        f.store(first := f.load(first_reached, "i64"), waiting_at)
+        f.leave_unless(f.compare("eq", first, 0), round_)
+
+    def _barrier(self) -> None:
+        self.reached += 1
+        self.f.store(i64(self.reached), self.slots["reached."])
+        self.f.jump(self.suspend, self.barriers[self.reached - 1])
+
+    def _poll(self) -> None:
+        f = self.f
+        left = f.add(f.load(self.countdown, "i64"), -1)
+        f.store(left, self.countdown)
+        with f.when(f.intrinsic("expect", f.compare("eq", left, 0), Value("false", "i1"))):
+            f.store(i64(_POLL_EVERY), self.countdown)
+            stop = f.let(f"call i64 {f.item(self.state, Run.POLL, 'ptr').text}({self.state})", "i64")
+            f.leave_unless(f.compare("eq", stop, 0), self.exit)
+
+    def _repeat(self, condition: Callable[[], Value], body: Callable[[], None], polls: bool = True) -> None:
+        head, after = self.f.new_label(), self.f.new_label()
+        self.f.jump(head, head)
+        self.f.leave_unless(condition(), after)
+        body()
+        if polls:
+            self._poll()
+        self.f.jump(head, after)
+
+    def _count(
+        self, name: str, start: Value, stop: Value, step: int, body: Callable[[], None], polls: bool
+    ) -> None:
+        f, limit = self.f, f"stop.{self.f.new_label()}"
+        self._set(name, start)
+        self._set(limit, stop)
+
+        def trip() -> None:
+            body()
+            advance = f.add if step == 1 else lambda x, y: f.intrinsic("sadd.sat", x, i64(y))
+            self._set(name, advance(self._get(name), step))
+
+        self._repeat(lambda: f.compare("slt", self._get(name), self._get(limit)), trip, polls)
+
+    def _spread(self, step: isa.Spread) -> None:
+        f, name = self.f, f"tile.{self.f.new_label()}"
+        count, workers = math.prod(c.hi + 1 for c in step.counters), self.kernel.clusters * self.kernel.cores
+        worker = f.add(f.mul(self.cluster, self.kernel.cores), self.core)
+        start, stop = (f.binary("udiv", f.mul(f.add(worker, k), count), workers) for k in (0, 1))
+
+        def body() -> None:
+            rest = self._get(name)
+            for counter in reversed(step.counters[1:]):
+                self._set(counter.attr[0], f.binary("urem", rest, counter.hi + 1))
+                rest = f.binary("udiv", rest, counter.hi + 1)
+            if step.counters:
+                self._set(step.counters[0].attr[0], rest)
+            self.block(step.body)
+
+        self._count(name, start, stop, 1, body, polls=count > _POLL_EVERY * workers)
+
+    # Signals
+
+    def _send(self, site: int, values: list[Value], fatal: bool) -> None:
+        f = self.f
+        if fatal:
+            claim = f"cmpxchg {f.offset(self.state, 'i64', Run.STOP)}, i64 0, i64 {abi.Stop.FAULT} seq_cst seq_cst"
+            kept = f.let(f"extractvalue {f.let(claim, '{i64, i1}')}, 1", "i1")
+            entry = i64(0)
+        else:
+            before = f.let(f"atomicrmw add {f.offset(self.state, 'i64', Run.LOGGED)}, i64 1 seq_cst", "i64")
+            kept, entry = f.compare("slt", before, abi.LOG_CAPACITY), f.add(before, 1)
+        with f.when(kept):
+            record = f.offset(f.item(self.state, Run.LOG, "ptr"), "i64", f.mul(entry, abi.SIGNAL_WORDS))
+            for position, word in enumerate(
+                [i64(site), self.cluster, self.core, *values][: abi.SIGNAL_WORDS]
+            ):
+                f.store(word, f.offset(record, "i64", position))
+        if fatal:
+            f.jump(self.exit)
+
+    def _signal(self, step: isa.Signal) -> None:
+        """Searches in vectors, and only on a hit goes back over the tile, one element at a time."""
+        f, hit, done = self.f, None, self.f.new_label()
+        if any(extent.hi > 1 for extent in step.shape):
+            nest = Nest(self, step.shape, step.inputs)
+            found = f.slot("i1", initial=Value("false", "i1"))
+            with nest.loops(nest.dimensions):
+                lanes = nest.evaluate([step.condition], step.inputs)[0]
+                lanes = f.binary("and", lanes, nest.mask) if nest.mask else lanes
+                if lanes.width > 1:
+                    lanes = f.compare("ne", f.let(f"bitcast {lanes} to i{lanes.width}", f"i{lanes.width}"), 0)
+                f.store(f.binary("or", f.load(found, "i1"), lanes), found)
+            hit = f.load(found, "i1")
+        with f.when(hit):
+            nest = Nest(self, step.shape, step.inputs, width=1)
+            with nest.loops(nest.dimensions), f.when(nest.evaluate([step.condition], step.inputs)[0]):
+                values = zip(nest.evaluate(step.values, step.inputs), step.values, strict=True)
+                self._send(step.site, [self._as_word(*pair) for pair in values], step.fatal)
+                f.jump(done)
+        f.jump(done, done)
+
+    def _as_word(self, value: Value, expr: Expr) -> Value:
+        """An integer's value or a float's bits."""
+        bits = self.f.cast("bitcast", value, f"i{expr.dtype.bits}")
+        return self.f.cast("sext" if expr.dtype.kind == "int" else "zext", bits, "i64")
+
+    # Instructions
+
+    def block(self, block: isa.Block) -> None:
+        for step in block:
+            with unless_empty(self, _shape(step)):
+                self._instruction(step)
+
+    def _instruction(self, step: isa.Instruction) -> None:
+        f = self.f
+        match step:
+            case isa.Dma():
+                tiles.dma(self, step)
+            case isa.Map():
+                tiles.map_(self, step)
+            case isa.Reduce():
+                tiles.fold(self, step)
+            case isa.Mma():
+                mma(self, step)
+            case isa.Load():
+                self._set(step.register.attr[0], Nest(self, (), [step.source]).load(step.source))
+            case isa.Store():
+                Nest(self, (), [step.target]).store(step.target, scalars(self, [step.value])[0])
+            case isa.Assign():
+                self._set(step.register.attr[0], scalars(self, [step.value])[0])
+            case isa.Signal():
+                self._signal(step)
+            case isa.Barrier():
+                self._barrier()
+            case isa.Spread():
+                self._spread(step)
+            case isa.For():
+                start, stop = scalars(self, [step.start, step.stop])
+                is_leaf = not any(isinstance(x, isa.For | isa.While) for x in isa.walk(step.body))
+                polls = not is_leaf or step.stop.hi - step.start.lo > _POLL_EVERY * step.step
+                self._count(
+                    step.counter.attr[0], start, stop, step.step, lambda: self.block(step.body), polls
+                )
+            case isa.While():
+                self._repeat(lambda: scalars(self, [step.condition])[0], lambda: self.block(step.body))
+            case isa.If():
+                otherwise, after = f.new_label(), f.new_label()
+                f.leave_unless(scalars(self, [step.condition])[0], otherwise)
+                self.block(step.body)
+                f.jump(after, otherwise)
+                self.block(step.otherwise)
+                f.jump(after, after)
+
+
+def _shape(step: isa.Instruction) -> isa.Extents:
+    return step.m + step.n + step.k if isinstance(step, isa.Mma) else getattr(step, "shape", ())
+
+
+def _work(block: isa.Block, workers: int) -> int:
+    """An estimate that only decides whether a launch is worth waking other threads for."""
+    total = 0
+    for step in block:
+        if isinstance(step, isa.Spread):
+            total += math.prod(counter.hi + 1 for counter in step.counters) * _work(step.body, 1)
+        elif isa.blocks(step):
+            trips = (step.stop.hi - step.start.lo) // step.step if isinstance(step, isa.For) else 8
+            total += min(trips, 1 << 20) * sum(_work(inner, workers) for inner in isa.blocks(step))
+        else:
+            operations = len(postorder(getattr(step, "values", ()))) + 1
+            total += workers * (math.prod(extent.hi for extent in _shape(step)) * operations + 16)
+    return total

@@ -1,0 +1,129 @@
+"""The loops that a tile instruction becomes: one for each dimension, the last in vectors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+from xpujax.runtime.expr import Expr, all_of
+from xpujax.runtime.isa import SKIP, Buffer, Extents, Tile
+from xpujax.runtime.native.ir import Function, Value, constant_vector, i64, memory_type, register_type, zeros
+from xpujax.runtime.native.scalars import evaluate
+from xpujax.runtime.walk import known_factor
+
+WIDTH = 16
+
+
+class Core(Protocol):
+    """The state of the core that runs an instruction."""
+
+    f: Function
+
+    def address(self, buffer: Buffer) -> Value: ...
+
+    def register(self, variable: Expr) -> Value: ...
+
+
+def scalars(core: Core, exprs: Sequence[Expr]) -> list[Value]:
+    return evaluate(core.f, exprs, core.register)
+
+
+def start_of(core: Core, tile: Tile) -> Value:
+    offset = scalars(core, [tile.offset])[0]
+    return core.f.offset(core.address(tile.buffer), memory_type(tile.buffer.dtype), offset)
+
+
+def unless_empty(core: Core, shape: Extents) -> contextlib.AbstractContextManager[None]:
+    filled = all_of(extent > 0 for extent in shape)
+    return core.f.when(None if filled.is_const and filled.attr else scalars(core, [filled])[0])
+
+
+def vector_dimension(shape: Extents) -> int | None:
+    return next((d for d in reversed(range(len(shape))) if shape[d].hi > 1), None)
+
+
+class Nest:
+    def __init__(self, core: Core, shape: Extents, tiles: Iterable[Tile], width: int | None = None) -> None:
+        self.core, self.f, self.shape = core, core.f, shape
+        self.dimensions = [d for d, extent in enumerate(shape) if extent.hi > 1]
+        longest = shape[self.dimensions[-1]].hi if self.dimensions else 1
+        self.width = width or min(WIDTH, 1 << (longest - 1).bit_length())
+        self.vector = self.dimensions[-1] if self.dimensions and self.width > 1 else None
+        self.width = 1 if self.vector is None else self.width
+        self.extents = scalars(core, shape)
+        self.positions: dict[int, Value] = {}
+        self.mask: Value | None = None  # the lanes inside the tile, where some may not be
+        every = [part for tile in tiles for part in (tile, tile.index) if part]
+        self._starts = {tile: start_of(core, tile) for tile in dict.fromkeys(every)}
+
+    @contextlib.contextmanager
+    def loops(self, dimensions: Iterable[int]) -> Iterator[None]:
+        f, outer = self.f, (self.positions, self.mask)
+        self.positions = dict(self.positions)
+        with contextlib.ExitStack() as stack:
+            for d in dimensions:
+                step = self.width if d == self.vector else 1
+                once = self.shape[d].hi <= step
+                self.positions[d] = i64(0) if once else stack.enter_context(f.loop(self.extents[d], step))
+                if known_factor(self.shape[d]) % step:
+                    self.mask = f.first_lanes(f.binary("sub", self.extents[d], self.positions[d]), step)
+            yield
+        self.positions, self.mask = outer
+
+    def evaluate(self, exprs: Sequence[Expr], inputs: Sequence[Tile]) -> list[Value]:
+        def leaf(expr: Expr) -> Value:
+            if expr.op == "arg":
+                return self.load(inputs[expr.attr])
+            if expr.op != "lane":
+                return self.core.register(expr)
+            position = self.positions.get(expr.attr[0], i64(0))
+            return self._lanes_from(position, 1) if expr.attr[0] == self.vector else position
+
+        return evaluate(self.f, exprs, leaf)
+
+    def load(self, tile: Tile) -> Value:
+        f, dtype = self.f, tile.buffer.dtype
+        element = memory_type(dtype)
+        pointer, width, mask, wanted = self._locate(tile)
+        if wanted:
+            slot = f.slot(element, width, zeros(element, width))
+            with f.when(wanted):
+                f.store(f.load(pointer, element, width, mask), slot)
+            pointer, mask = slot, None
+        return f.cast("trunc", f.load(pointer, element, width, mask), register_type(dtype))
+
+    def store(self, tile: Tile, value: Value) -> None:
+        f = self.f
+        pointer, width, mask, wanted = self._locate(tile)
+        if value.width > width:  # all lanes land on one element, and the last one wins
+            pointer, width, mask = f.splat(pointer, value.width), value.width, self.mask
+        with f.when(wanted):
+            f.store(f.splat(f.cast("zext", value, memory_type(tile.buffer.dtype)), width), pointer, mask)
+
+    def address(self, tile: Tile) -> Value:
+        """Where the current position's first lane lies, before any index is added."""
+        f, offset = self.f, i64(0)
+        for d, position in self.positions.items():
+            if tile.strides[d]:
+                offset = f.add(offset, f.mul(position, tile.strides[d]))
+        return f.offset(self._starts[tile], memory_type(tile.buffer.dtype), offset)
+
+    def _lanes_from(self, first: Value, stride: int) -> Value:
+        return self.f.add(first, constant_vector((k * stride for k in range(self.width)), "i64"))
+
+    def _locate(self, tile: Tile) -> tuple[Value, int, Value | None, Value | None]:
+        """The address or addresses, the lanes, their mask, and whether to touch memory at all."""
+        f, element = self.f, memory_type(tile.buffer.dtype)
+        stride = tile.strides[self.vector] if self.vector in self.positions and self.vector is not None else 0
+        pointer, mask, wanted = self.address(tile), self.mask, None
+        index = self.load(tile.index) if tile.index else i64(0)
+        if tile.may_skip:
+            wanted = f.compare("ne", index, SKIP.attr)
+            if wanted.width > 1:
+                mask, wanted = f.binary("and", wanted, mask) if mask else wanted, None
+        if index.width == 1 and stride == 0:
+            return f.offset(pointer, element, index), 1, None, wanted
+        if index.width > 1 or stride != 1:
+            index = self._lanes_from(index, stride)
+        return f.offset(pointer, element, index), self.width, mask, wanted

@@ -1,0 +1,101 @@
+"""Encodes a program's steps as the records that the native driver runs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from xpujax.runtime.memory import address_of
+from xpujax.runtime.native import abi
+from xpujax.runtime.native.abi import Opcode
+from xpujax.runtime.native.engine import load_kernels
+from xpujax.runtime.native.host import Host
+from xpujax.runtime.program import (
+    Branch,
+    HostStep,
+    Launch,
+    Loop,
+    Program,
+    Repeat,
+    Role,
+    Step,
+    Steps,
+    Tensor,
+    aligned,
+)
+
+_WORTH_SHARING = 150_000  # scalar operations; a smaller launch is over before another thread gets to it
+
+
+class Plan:
+    """Allocation 0 is the arena, with L3 first; `allocations` numbers the others."""
+
+    def __init__(self, program: Program, target: Host) -> None:
+        self.kernels = load_kernels([launch.kernel for launch in program.launches], target)
+        own = [storage for storage in program.storages if storage.role is not Role.TEMPORARY]
+        self.allocations = {storage: position + 1 for position, storage in enumerate(own)}
+        self._l3_bytes = program.arena_bytes(True)
+        self.arena_bytes = self._l3_bytes + program.arena_bytes(False)
+        self.scratch_bytes = aligned(
+            max((native.scratch_bytes for native in self.kernels.values()), default=0)
+        )
+        self.is_parallel = False
+        self.steps: list[Launch | HostStep | None] = []  # for each record
+        self.arms: dict[Step, list[int]] = {}  # the record that counts a loop's trips, or each arm's runs
+        self._records: list[list[int]] = []
+        places = [n for launch in program.launches for tensor in launch.operands for n in self.locate(tensor)]
+        self._operands = np.array(places, np.int64)
+        self._next_operands = address_of(self._operands)
+        self._encode(program.steps)
+        self._add(None, Opcode.PAUSE)
+        self._table = np.array(self._records, np.int64)
+        self.address = address_of(self._table)
+
+    def locate(self, tensor: Tensor) -> tuple[int, int]:
+        """The allocation that holds `tensor`, and its offset there."""
+        storage = tensor.storage
+        if storage.role is Role.TEMPORARY:
+            return 0, storage.offset + (0 if storage.in_l3 else self._l3_bytes)
+        return self.allocations[storage], 0
+
+    def _add(self, step: Launch | HostStep | None, *words: int) -> int:
+        self.steps.append(step)
+        self._records.append([*words, *[0] * (abi.RECORD_WORDS - len(words))])
+        return len(self._records) - 1
+
+    def _land(self, record: int, word: int = 1) -> None:
+        self._records[record][word] = len(self._records)
+
+    def _encode(self, steps: Steps) -> None:
+        for step in steps:
+            match step:
+                case Launch():
+                    native, clusters = self.kernels[step.kernel], step.kernel.clusters
+                    shared = clusters > 1 and native.work >= _WORTH_SHARING
+                    self.is_parallel |= shared
+                    self._add(step, Opcode.LAUNCH, native.address, self._next_operands, clusters, shared)
+                    self._next_operands += 16 * len(step.operands)
+                case HostStep():
+                    self._add(step, Opcode.PAUSE)
+                case Repeat():
+                    head = self._add(None, Opcode.REPEAT, step.trips)
+                    self._encode(step.body)
+                    self.arms[step] = [self._add(None, Opcode.JUMP, head)]
+                    self._land(head, 2)
+                case Loop():
+                    head = len(self._records)
+                    self._encode(step.test)
+                    self._add(None, Opcode.SWITCH, *self.locate(step.flag), 2, True)
+                    leave = self._add(None, Opcode.JUMP)
+                    self._encode(step.body)
+                    self.arms[step] = [self._add(None, Opcode.JUMP, head)]
+                    self._land(leave)
+                case Branch():
+                    self._add(None, Opcode.SWITCH, *self.locate(step.index), len(step.arms), False)
+                    self.arms[step] = [self._add(None, Opcode.JUMP) for _ in step.arms]
+                    exits = []
+                    for entry, arm in zip(self.arms[step], step.arms, strict=True):
+                        self._land(entry)
+                        self._encode(arm)
+                        exits.append(self._add(None, Opcode.JUMP))
+                    for record in exits:
+                        self._land(record)

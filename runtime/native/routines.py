@@ -1,0 +1,165 @@
+"""Native routines that all kernels share: transposes, GEMM packing and the GEMM micro-kernel.
+
+A routine's name holds its parameters (`gemm.f32.6.4`), and it is written when first called for. Matrices
+are addressed through tables: element (i, j) lies at `rows[i] + columns[j]`, which covers any tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from xpujax.runtime.dtypes import DType, named
+from xpujax.runtime.expr import arg
+from xpujax.runtime.native.host import Host
+from xpujax.runtime.native.ir import Function, Value, i64, memory_type, register_type, zeros
+from xpujax.runtime.native.scalars import evaluate
+
+
+def host_lanes(host: Host, dtype: DType) -> int:
+    return host.vector_bytes // max(dtype.itemsize, 4)
+
+
+def _below(f: Function, position: Value, count: Value) -> Value:
+    """Past the edge, work repeats the last row, which needs no branch and changes no result."""
+    return f.intrinsic("smin", position, f.add(count, -1))
+
+
+def _transposed(f: Function, rows: list[Value]) -> list[Value]:
+    size = len(rows)
+    distance = size // 2
+    while distance:
+        low = [size + j - distance if j & distance else j for j in range(size)]
+        high = [size + j if j & distance else j + distance for j in range(size)]
+        rows = [
+            f.shuffle(rows[i - distance], rows[i], high)
+            if i & distance
+            else f.shuffle(rows[i], rows[i + distance], low)
+            for i in range(size)
+        ]
+        distance //= 2
+    return rows
+
+
+def _transpose(name: str, host: Host, itemsize: str) -> Function:
+    f = Function(
+        name, source="ptr", row_stride="i64", target="ptr", column_stride="i64", rows="i64", columns="i64"
+    )
+    source, row_stride, target, column_stride, rows, columns = f.params.values()
+    element, size = f"i{8 * int(itemsize)}", min(8, host.vector_bytes // max(int(itemsize), 4))
+    with f.loop(rows, size) as row, f.loop(columns, size) as column:
+        first = f.offset(source, element, f.add(f.mul(row, row_stride), column))
+        into = f.offset(target, element, f.add(f.mul(column, column_stride), row))
+        height, width = (
+            f.intrinsic("smin", f.binary("sub", n, i), i64(size)) for n, i in ((rows, row), (columns, column))
+        )
+        whole = f.compare("eq", f.add(height, width), 2 * size)
+        with f.when(whole):
+            block = [
+                f.load(f.offset(first, element, f.mul(row_stride, i)), element, size) for i in range(size)
+            ]
+            for j, vector in enumerate(_transposed(f, block)):
+                f.store(vector, f.offset(into, element, f.mul(column_stride, j)))
+        with f.when(f.binary("xor", whole, -1)), f.loop(height) as i, f.loop(width) as k:
+            value = f.load(f.offset(first, element, f.add(f.mul(i, row_stride), k)), element)
+            f.store(value, f.offset(into, element, f.add(f.mul(k, column_stride), i)))
+    return f
+
+
+def _pack(name: str, host: Host, layout: str, source_type: str, target_type: str) -> Function:
+    """`target[i * width + j] = source[rows[i] + columns[j]]`, converted, and padded out to `width`.
+
+    `layout` says along which of the two the source is contiguous, a host vector at a time. `target`
+    needs room for whole vectors of rows.
+    """
+    f = Function(
+        name, source="ptr", rows="ptr", columns="ptr", height="i64", count="i64", target="ptr", width="i64"
+    )
+    source, rows, columns, height, count, target, width = f.params.values()
+    stored, computed = named(source_type), named(target_type)
+    element, lanes = memory_type(stored), host_lanes(host, computed)
+
+    def read(pointer: Value, mask: Value | None) -> Value:
+        raw = f.cast("trunc", f.load(pointer, element, lanes, mask), register_type(stored))
+        return evaluate(f, [arg(0, stored).to(computed)], lambda _: raw)[0]
+
+    def write(value: Value, row: Value, column: Value) -> None:
+        f.store(value, f.offset(target, value.element, f.add(f.mul(row, width), column)))
+
+    def column_offset(column: Value) -> Value:
+        return f.item(columns, _below(f, column, count))
+
+    with f.loop(height, lanes if layout == "columns" else 1) as row:
+        line = f.offset(source, element, f.item(rows, row))
+        with f.loop(width, lanes) as column:
+            if layout == "columns":
+                mask = f.first_lanes(f.binary("sub", height, row), lanes)
+                block = [
+                    read(f.offset(line, element, column_offset(f.add(column, j))), mask) for j in range(lanes)
+                ]
+                for i, vector in enumerate(_transposed(f, block)):
+                    write(vector, f.add(row, i), column)
+            else:
+                mask = f.first_lanes(f.binary("sub", count, column), lanes)
+                if layout == "rows":
+                    offsets = column_offset(column)
+                else:
+                    offsets = f.load(f.offset(columns, "i64", column), "i64", lanes, mask)
+                write(read(f.offset(line, element, offsets), mask), row, column)
+    return f
+
+
+def _gemm(name: str, host: Host, type_name: str, height: str, vectors: str) -> Function:
+    """Multiplies all of `left` by one panel of `right`, `height` rows by `vectors` registers at a time."""
+    f = Function(
+        name,
+        left="ptr", left_rows="ptr", left_steps="ptr", right="ptr", right_steps="ptr",
+        total="ptr", total_rows="ptr", m="i64", n="i64", k="i64", resume="i1",
+    )
+    left, left_rows, left_steps, right, right_steps, total, total_rows, m, n, k, resume = f.params.values()
+    dtype = named(type_name)
+    element, lanes = register_type(dtype), host_lanes(host, dtype)
+    columns = [v * lanes for v in range(int(vectors))]
+    masks = [f.first_lanes(f.add(n, -column), lanes) for column in columns]
+    with f.loop(m, int(height)) as first:
+        rows = [_below(f, f.add(first, r), m) for r in range(int(height))]
+        lines = [f.offset(left, element, f.item(left_rows, row)) for row in rows]
+        sums = [[f.slot(element, lanes, zeros(element, lanes)) for _ in columns] for _ in rows]
+
+        def places() -> list[tuple[Value, Value, Value]]:
+            starts = [f.offset(total, element, f.item(total_rows, row)) for row in rows]
+            return [
+                (slot, f.offset(start, element, column), mask)
+                for start, slots in zip(starts, sums, strict=True)
+                for slot, column, mask in zip(slots, columns, masks, strict=True)
+            ]
+
+        with f.when(resume):
+            for slot, place, mask in places():
+                f.store(f.load(place, element, lanes, mask), slot)
+        with f.loop(k) as step:
+            panel = f.offset(right, element, f.item(right_steps, step))
+            factors = [f.load(f.offset(panel, element, column), element, lanes) for column in columns]
+            along = f.item(left_steps, step)
+            for line, slots in zip(lines, sums, strict=True):
+                scale = f.splat(f.load(f.offset(line, element, along), element), lanes)
+                for slot, factor in zip(slots, factors, strict=True):
+                    so_far = f.load(slot, element, lanes)
+                    if dtype.is_float:
+                        f.store(f.intrinsic("fma", scale, factor, so_far), slot)
+                    else:
+                        f.store(f.add(f.mul(scale, factor), so_far), slot)
+        for slot, place, mask in places():
+            f.store(f.load(slot, element, lanes), place, mask)
+    return f
+
+
+_WRITERS: dict[str, Callable[..., Function]] = {"transpose": _transpose, "pack": _pack, "gemm": _gemm}
+
+
+def is_routine(name: str) -> bool:
+    return name.partition(".")[0] in _WRITERS
+
+
+def write_routine(name: str, host: Host) -> Function:
+    kind, *parameters = name.split(".")
+    return _WRITERS[kind](name, host, *parameters)
