@@ -1,0 +1,228 @@
+"""The emitter for everything regular that runs on the cores: loops, gathers, reductions, scans, scatters.
+
+A tile of the outer axes goes to each core in turn. It then passes over the inner axes once for each
+level of reduction. If a whole row fits in local memory it is loaded once, and costly values are kept
+from one pass to the next; if not, each pass streams it.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+
+from xpujax.lowering import ops
+from xpujax.lowering.emit.tiles import Spans, TileWriter, axis_number, even_size, footprint, unit_stride_axis
+from xpujax.runtime import isa
+from xpujax.runtime.chip import Chip
+from xpujax.runtime.expr import Expr, arg, is_costly, node, terms
+from xpujax.runtime.isa import Buffer, Tile
+from xpujax.runtime.walk import call, find, postorder
+
+_SMALLEST_SHARE = 1024  # elements; a core's transfers cost more than its work on fewer
+_TRANSPOSE_EDGE = 32
+_ROWS_AT_ONCE = 2  # in a reduction down columns
+
+
+def emit_cluster(fusion: ops.Fusion, params: Sequence[Buffer], chip: Chip) -> tuple[isa.Kernel, str]:
+    """The kernel, and the reason for its tile size."""
+    return _Emitter(fusion, params, chip).run()
+
+
+class _Emitter:
+    def __init__(self, fusion: ops.Fusion, params: Sequence[Buffer], chip: Chip) -> None:
+        self.fusion, self.params, self.chip = fusion, params, chip
+        self.spans = Spans(fusion)
+        self.extents, self.inner = fusion.extents, fusion.inner
+        self.levels: list[int] = []  # the pass in which each fold runs
+        for fold in fusion.folds:
+            self.levels.append(self._level(fold.values + fold.init))
+        is_row = [
+            bool(self.inner) and not fusion.serial and self.spans(w.offset) <= self.spans.outer
+            for w in fusion.writes
+        ]
+        self.row_writes = [k for k, row in enumerate(is_row) if row]
+        self.write_levels = {
+            k: self._level([w.offset, w.value, w.valid]) for k, w in enumerate(fusion.writes) if not is_row[k]
+        }
+        self.passes = 1 + max([*self.levels, *self.write_levels.values()], default=-1)
+        self.vector, self.across = self._vector_axes()
+        self.order = sorted(self.spans.all, key=lambda a: (a == self.vector, a))
+
+    def _level(self, roots: Sequence[Expr]) -> int:
+        """The first pass in which `roots` can be evaluated. A scan's results are there in its own."""
+        folds = [folded.attr[0] for folded in find(roots, "folded")]
+        return max((self.levels[k] + (self.fusion.folds[k].kind != "scan") for k in folds), default=0)
+
+    def _vector_axes(self) -> tuple[int | None, int | None]:
+        """The axis along which most bytes are contiguous, and the runner-up if it needs a transpose."""
+        fusion = self.fusion
+        accesses = [(w.offset, 1.01 * w.value.dtype.itemsize) for w in fusion.writes]
+        accesses += [(load.args[0], load.dtype.itemsize) for load in find(fusion.roots, "load")]
+        contiguous: collections.Counter[int] = collections.Counter()
+        for offset, itemsize in accesses:
+            if (a := unit_stride_axis(offset)) is not None:
+                contiguous[a] += round(itemsize * math.prod(self.extents[b] for b in self.spans(offset)))
+        kinds = {fold.kind for fold in fusion.folds}
+        allowed = set(self.spans.outer if fusion.serial or "ordered" in kinds else self.spans.all)
+        allowed -= set(self.inner[:-1] if "scan" in kinds else ())
+        long_enough = (
+            [a for a in allowed if self.extents[a] > 4]
+            if any(self.extents[a] >= 16 for a in allowed)
+            else allowed
+        )
+        vector = max(long_enough, key=lambda a: (contiguous[a] * min(self.extents[a], 16), a), default=None)
+        crossing = [
+            a
+            for offset, _ in accesses
+            if (a := unit_stride_axis(offset)) not in (None, vector)
+            and vector in map(axis_number, find(list(terms(offset)[0]), "var"))
+        ]
+        return vector, next((a for a in crossing if a in allowed), None)
+
+    # Tile sizes
+
+    def run(self) -> tuple[isa.Kernel, str]:
+        sizes = self._sizes(resident=True) if self.passes > 1 else None
+        reason = "a whole row fits in local memory, so it is read once" if sizes else ""
+        resident, sizes = sizes is not None, sizes or self._sizes(resident=False)
+        assert sizes is not None
+        if self.passes > 1 and not resident:
+            reason = f"a row does not fit in local memory, so each of {self.passes} passes reads it again"
+        kernel = self._write(sizes, resident).kernel(isa.Engine.CLUSTER, self.chip.clusters, self.chip.cores)
+        tile = "x".join(str(sizes[a]) for a in sorted(sizes)) or "1"
+        used = f"{kernel.footprint(isa.Space.LOCAL):,} of {self.chip.local.capacity:,} bytes of local memory"
+        note = f"tiles of {tile} over {list(self.extents)} take {used}, on {kernel.clusters * kernel.cores} cores"
+        return kernel, "; ".join(filter(None, [note, reason]))
+
+    def _sizes(self, resident: bool) -> dict[int, int] | None:
+        extents, lanes, capacity = self.extents, self.chip.lanes, self.chip.local.capacity
+        least = {a: extents[a] if resident and a in self.inner else 1 for a in self.order}
+        # Which buffers there are does not depend on the sizes, as long as the same loops are there.
+        needs = self._write(least, resident).needs()
+        if not resident and self.inner and not self.fusion.serial:
+            needs = max(
+                needs, self._write(least | {a: extents[a] for a in self.inner}, False).needs(), key=len
+            )
+        sizes = dict(least)
+        if resident and self.vector is not None:
+            sizes[self.vector] = max(sizes[self.vector], min(lanes, extents[self.vector]))
+        if resident and footprint(needs, sizes) > capacity:
+            return None
+        total = math.prod(extents)
+        inner_volume = math.prod(extents[a] for a in self.inner)
+        share = max(total // (self.chip.clusters * self.chip.cores), _SMALLEST_SHARE)
+
+        def grow(a: int | None, most: int = 1 << 30) -> None:
+            if a is None or (self.fusion.serial and a in self.inner):
+                return
+            if a not in self.inner:
+                others = math.prod(sizes[b] for b in self.spans.outer if b != a)
+                floor = 16 * lanes if a == self.vector else 1
+                most = min(most, max(share // (others * inner_volume), floor))
+            fixed, step = footprint(needs, sizes | {a: 0}), footprint(needs, sizes | {a: 1})
+            if step > fixed:
+                most = min(most, (capacity - fixed) // (step - fixed))
+            sizes[a] = max(
+                sizes[a], even_size(extents[a], max(most, 1), lanes if a in (self.vector, self.across) else 1)
+            )
+
+        in_order = any(fold.kind != "reduce" for fold in self.fusion.folds)
+        if self.across is not None and not in_order:
+            share = max(share, _TRANSPOSE_EDGE**2 * inner_volume)
+            grow(self.vector, lanes)
+            grow(self.across, lanes)
+            grow(self.vector, _TRANSPOSE_EDGE)
+            grow(self.across, _TRANSPOSE_EDGE)
+        elif self.inner and self.vector not in self.inner:
+            grow(self.vector, lanes)
+            grow(self.inner[-1], _ROWS_AT_ONCE)
+        grow(self.vector)
+        for a in reversed(self.inner):
+            grow(a)
+            if in_order and sizes[a] < extents[a]:
+                break
+        for a in sorted(self.spans.outer, reverse=True):
+            grow(a)
+        return sizes
+
+    # Instructions
+
+    def _write(self, sizes: Mapping[int, int], resident: bool) -> TileWriter:
+        writer, fusion = TileWriter(self.spans, self.params, sizes), self.fusion
+        roots = [self._pass_roots(level) for level in range(self.passes)]
+        for level in range(self.passes):
+            folds = [k for k, own in enumerate(self.levels) if own == level]
+            writes = [k for k, own in self.write_levels.items() if own == level]
+            if self.inner:
+                writer.fetch([x for x in writer.loads_in(roots[level]) if self.spans(x) <= self.spans.outer])
+                writer.hoist(roots[level], frozenset(self.inner))
+            totals = {
+                node("folded", x.dtype, attr=(k, j)): writer.new_tile("total", x.dtype, self.spans.outer)
+                for k in folds
+                for j, x in enumerate(fusion.folds[k].values)
+            }
+            kept = self._worth_keeping(writer, roots[level], roots[level + 1 :]) if resident else []
+            before = dict(writer.ready)
+            with writer.loops(self.inner) as resume:
+                is_scan = any(fusion.folds[k].kind == "scan" for k in folds)
+                if not is_scan:
+                    writer.write(writes, self.spans.all, kept)
+                if folds:
+                    self._fold(writer, folds, totals, resume)
+                if is_scan:
+                    writer.write(writes, self.spans.all)
+            writer.ready = (writer.ready if resident else before) | ({} if is_scan else totals)
+        writer.write(self.row_writes, self.spans.outer)
+        return writer
+
+    def _pass_roots(self, level: int) -> list[Expr]:
+        folds = [fold for fold, own in zip(self.fusion.folds, self.levels, strict=True) if own == level]
+        writes = [self.fusion.writes[k] for k, own in self.write_levels.items() if own == level]
+        return [x for fold in folds for x in fold.values + fold.init] + [
+            x for w in writes for x in (w.offset, w.valid, w.value)
+        ]
+
+    def _worth_keeping(
+        self, writer: TileWriter, now: Sequence[Expr], later: Sequence[Sequence[Expr]]
+    ) -> list[Expr]:
+        costly: set[Expr] = set()
+        for expr in postorder(now, writer.ready):
+            if (
+                expr not in writer.ready
+                and expr.op != "load"
+                and (is_costly(expr) or not costly.isdisjoint(expr.args))
+            ):
+                costly.add(expr)
+        reused = postorder([x for roots in later for x in roots], costly)
+        return [x for x in reused if x in costly and self.spans(x) == self.spans.all]
+
+    def _fold(
+        self, writer: TileWriter, numbers: Sequence[int], totals: dict[Expr, Tile], resume: Expr
+    ) -> None:
+        """One instruction for all the folds of a pass, so that they share their loop and their inputs."""
+        folds = [self.fusion.folds[k] for k in numbers]
+        values = [x for fold in folds for x in fold.values]
+        inputs, exprs = writer.operands(values + [x for fold in folds for x in fold.init], self.spans.all)
+        combine: list[Expr] = []
+        for fold in folds:
+            own = [
+                arg(len(combine) + shift + j, x.dtype)
+                for shift in (0, len(values))
+                for j, x in enumerate(fold.values)
+            ]
+            combine += call(fold.combine, own)
+        dimensions = tuple(d for d, a in enumerate(writer.dimensions) if a in self.inner)
+        lanes = 1
+        if folds[0].kind != "ordered" and len(writer.dimensions) - 1 in dimensions:
+            lanes = min(self.chip.lanes, 1 << (writer.sizes[writer.dimensions[-1]] - 1).bit_length())
+        fields = (
+            *(writer.shape(self.spans.all), inputs, tuple(totals.values())),
+            *(exprs[: len(values)], tuple(combine), exprs[len(values) :], dimensions, resume, lanes),
+        )
+        if folds[0].kind == "scan":
+            running = {folded: writer.new_tile("y", folded.dtype, self.spans.all) for folded in totals}
+            writer.body.append(isa.Scan(*fields, tuple(running.values()), origin=folds[0].origin))
+            writer.ready.update(running)
+        else:
+            writer.body.append(isa.Reduce(*fields, origin=folds[0].origin))

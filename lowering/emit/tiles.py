@@ -1,0 +1,261 @@
+"""Writes the instructions that evaluate a fusion's expressions on one tile of its axes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from xpujax.lowering import ops
+from xpujax.lowering.emit.local_memory import share_storage
+from xpujax.runtime import isa
+from xpujax.runtime.dtypes import INDEX, DType
+from xpujax.runtime.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    arg,
+    counter,
+    is_costly,
+    lane,
+    minimum,
+    select,
+    terms,
+    weighted_sum,
+)
+from xpujax.runtime.isa import Buffer, Space, Tile
+from xpujax.runtime.walk import postorder, substitute_all
+
+Span = frozenset[int]  # the axes that something varies along
+
+
+def unit_stride_axis(offset: Expr) -> int | None:
+    return next(
+        (axis_number(a) for a, stride in terms(offset)[0].items() if a.op == "var" and stride == 1), None
+    )
+
+
+def axis_number(axis: Expr) -> int:
+    return int(axis.attr[0][1:])
+
+
+class Spans:
+    """The axes that each of a fusion's expressions varies along."""
+
+    def __init__(self, fusion: ops.Fusion) -> None:
+        self.fusion = fusion
+        self.all = frozenset(range(len(fusion.extents)))
+        self.outer = self.all - set(fusion.inner)
+        self._known: dict[Expr, Span] = {}
+
+    def __call__(self, *roots: Expr) -> Span:
+        known = self._known
+        for expr in postorder(roots, known):
+            if expr in known:
+                continue
+            if expr.op == "var":
+                known[expr] = frozenset([axis_number(expr)])
+            elif expr.op == "folded" and self.fusion.folds[expr.attr[0]].kind != "scan":
+                known[expr] = self.outer
+            else:
+                is_everywhere = expr.op in ("folded", "old")
+                known[expr] = self.all if is_everywhere else frozenset().union(*[known[x] for x in expr.args])
+        return frozenset().union(*[known[root] for root in roots])
+
+
+class TileWriter:
+    """`sizes` gives the tile's size along each axis, in the order that tiles are laid out."""
+
+    def __init__(self, spans: Spans, params: Sequence[Buffer], sizes: Mapping[int, int]) -> None:
+        self.spans, self.fusion, self.sizes = spans, spans.fusion, sizes
+        self.params = params
+        self.outputs = params[len(params) - len(self.fusion.writes) :]
+        extents = self.fusion.extents
+        self.dimensions = [a for a, size in sizes.items() if size > 1]
+        self.counters = {a: counter(f"t{a}", -(-extents[a] // size)) for a, size in sizes.items()}
+        self.starts = {a: self.counters[a] * size for a, size in sizes.items()}
+        self.extents = {a: minimum(size, extents[a] - self.starts[a]) for a, size in sizes.items()}
+        self.body: list[isa.Instruction] = []
+        self.buffers: dict[Buffer, Span] = {}
+        self.ready: dict[Expr, Tile] = {}  # what is in local memory now
+
+    # Tiles
+
+    def shape(self, span: Span) -> isa.Extents:
+        return tuple([self.extents[a] if a in span else ONE for a in self.dimensions])
+
+    def new_tile(self, prefix: str, dtype: DType, span: Span, layout: Sequence[int] | None = None) -> Tile:
+        shape = [self.sizes[a] if a in span else 1 for a in (self.dimensions if layout is None else layout)]
+        buffer = Buffer(f"{prefix}{len(self.buffers)}", Space.LOCAL, dtype, math.prod(shape))
+        self.buffers[buffer] = span
+        return Tile(buffer, ZERO, isa.dense_strides(shape))
+
+    def far_tile(
+        self, param: Buffer, offset: Expr, valid: Expr = TRUE, layout: Sequence[int] | None = None
+    ) -> Tile:
+        """The part of `offset` that is affine in the axes becomes strides; the rest, an index tile."""
+        coefficients, constant = terms(offset)
+        strides = {axis_number(atom): c for atom, c in coefficients.items() if atom.op == "var"}
+        rest = weighted_sum((atom, c) for atom, c in coefficients.items() if atom.op != "var")
+        index = None
+        if rest is not ZERO or valid is not TRUE:
+            index = self.compute([select(valid, rest, isa.SKIP)], prefix="index")[0]
+        start = weighted_sum([(self.starts[a], stride) for a, stride in strides.items()], constant)
+        along = tuple(strides.get(a, 0) for a in (self.dimensions if layout is None else layout))
+        return Tile(param, start, along, index, may_skip=valid is not TRUE)
+
+    # Instructions
+
+    def fence(self) -> None:
+        if self.body and isinstance(self.body[-1], isa.Dma):
+            self.body.append(isa.Fence())
+
+    def fetch(self, loads: Sequence[Expr]) -> None:
+        transfers = []
+        for load in loads:
+            if load in self.ready:
+                continue
+            if load.op == "old":
+                write = self.fusion.writes[load.attr]
+                far = self.far_tile(self.outputs[load.attr], write.offset, write.valid)
+            else:
+                far = self.far_tile(self.params[load.attr], load.args[0])
+            if load not in self.ready:
+                transfers.append((load, far))
+        for load, far in transfers:
+            if load not in self.ready:
+                self.ready[load] = self.new_tile("x", load.dtype, self.spans(load))
+                self.body.append(isa.Dma(self.shape(self.spans(load)), self.ready[load], far))
+        self.fence()
+
+    def hoist(self, roots: Sequence[Expr], varying: Span) -> None:
+        """Readies what `roots` load, or compute at a cost, without varying along all of `varying`."""
+        parts = self._parts(roots)
+        costly: set[Expr] = set()
+        for expr in parts:
+            if (
+                expr not in self.ready
+                and expr.op != "load"
+                and (is_costly(expr) or not costly.isdisjoint(expr.args))
+            ):
+                costly.add(expr)
+        lesser = {x for x in costly if not varying <= self.spans(x) and not all(a.is_const for a in x.args)}
+        largest = [x for x in postorder(roots, lesser | self._stops(parts)) if x in lesser]
+        for span in dict.fromkeys(map(self.spans, largest)):
+            self.compute([x for x in largest if self.spans(x) == span])
+
+    def _parts(self, roots: Sequence[Expr]) -> list[Expr]:
+        return postorder(roots, _ReadyOrLoad(self.ready))
+
+    def _stops(self, parts: Sequence[Expr]) -> set[Expr]:
+        return {x for x in parts if x in self.ready or x.op == "load"}
+
+    def loads_in(self, roots: Sequence[Expr]) -> list[Expr]:
+        return [x for x in self._parts(roots) if x.op in ("load", "old")]
+
+    def operands(self, roots: Sequence[Expr], span: Span) -> tuple[tuple[Tile, ...], tuple[Expr, ...]]:
+        """Brings in what `roots` need, and gives an instruction's inputs and expressions."""
+        self.hoist(roots, span)
+        self.fetch(self.loads_in(roots))
+        inputs: list[Tile] = []
+        leaves: dict[Expr, Expr] = {}
+        for expr in self._parts(roots):
+            if expr in self.ready:
+                leaves[expr] = arg(len(inputs), expr.dtype)
+                inputs.append(self.ready[expr])
+            elif expr.op == "var":
+                a = axis_number(expr)
+                leaves[expr] = self.starts[a] + (
+                    lane(self.dimensions.index(a), self.sizes[a]) if a in self.dimensions else 0
+                )
+        return tuple(inputs), substitute_all(roots, leaves)
+
+    def compute(self, exprs: Sequence[Expr], span: Span | None = None, prefix: str = "y") -> list[Tile]:
+        """Puts each expression in local memory, with one `map` for all that need one."""
+        self.fetch([x for x in exprs if x.op == "load"])
+        missing = [x for x in dict.fromkeys(exprs) if x not in self.ready]
+        if missing:
+            span = self.spans(*missing) if span is None else span
+            inputs, values = self.operands(missing, span)
+            outputs = tuple(self.new_tile(prefix, x.dtype, span) for x in missing)
+            self.body.append(isa.Map(self.shape(span), inputs, outputs, values))
+            self.ready.update(zip(missing, outputs, strict=True))
+        return [self.ready[x] for x in exprs]
+
+    def write(self, positions: Sequence[int], span: Span, also: Sequence[Expr] = ()) -> None:
+        """Computes and stores these of the fusion's writes; `also` is computed in the same `map`."""
+        writes = [self.fusion.writes[k] for k in positions]
+        targets = [
+            self.far_tile(self.outputs[k], w.offset, w.valid) for k, w in zip(positions, writes, strict=True)
+        ]
+        tiles = self.compute([*(write.value for write in writes), *also], span)
+        self.body += [
+            isa.Dma(self.shape(span), target, tile) for target, tile in zip(targets, tiles, strict=False)
+        ]
+        self.fence()
+
+    @contextlib.contextmanager
+    def loops(self, axes: Sequence[int]) -> Iterator[Expr]:
+        """Repeats what is written inside for each tile along `axes`. Gives the test for a later trip."""
+        counters = [self.counters[a] for a in axes if not self.counters[a].is_const]
+        if not counters:
+            yield ZERO > 0
+            return
+        outside, ready, self.body = self.body, dict(self.ready), []
+        yield sum(counters, ZERO) > 0
+        body: isa.Block = tuple(self.body)
+        for each in reversed(counters):
+            body = (isa.For(each, ZERO, ONE * (each.hi + 1), body),)
+        self.body, self.ready = outside + list(body), ready
+
+    # The kernel
+
+    def storage(self) -> dict[Buffer, Buffer]:
+        return share_storage(
+            self.body,
+            {b: (span, b.dtype.itemsize) for b, span in self.buffers.items() if b.dtype is not INDEX},
+        )
+
+    def needs(self) -> list[tuple[Span, int]]:
+        """The span and the element size of each buffer that takes local memory of its own."""
+        shared = self.storage()
+        return [
+            (span, buffer.dtype.itemsize) for buffer, span in self.buffers.items() if buffer not in shared
+        ]
+
+    def kernel(self, engine: isa.Engine, clusters: int, cores: int) -> isa.Kernel:
+        """Spreads the tiles of the outer axes over as much of the chip as they can use."""
+        counters = tuple(
+            self.counters[a] for a in self.sizes if a in self.spans.outer and not self.counters[a].is_const
+        )
+        tiles = math.prod(each.hi + 1 for each in counters)
+        clusters = min(clusters, tiles)
+        shared = self.storage()
+        body = isa.with_buffers((isa.Spread(counters, tuple(self.body)),), shared)
+        buffers = tuple(shared.get(buffer, buffer) for buffer in self.buffers)
+        return isa.Kernel(
+            engine, clusters, min(cores, -(-tiles // clusters)), tuple(self.params), buffers, body
+        )
+
+
+class _ReadyOrLoad:
+    def __init__(self, ready: Mapping[Expr, Tile]) -> None:
+        self.ready = ready
+
+    def __contains__(self, expr: object) -> bool:
+        return isinstance(expr, Expr) and (expr.op == "load" or expr in self.ready)
+
+
+def footprint(needs: Sequence[tuple[Span, int]], sizes: Mapping[int, int]) -> int:
+    return sum(itemsize * math.prod([sizes[a] for a in span]) for span, itemsize in needs)
+
+
+def even_size(extent: int, most: int, multiple: int = 1) -> int:
+    """A tile size of at most `most` that cuts `extent` evenly, and into whole vectors if it can."""
+    if most >= extent:
+        return extent
+    if most < multiple:
+        multiple = 1
+    tiles = -(-extent // (most // multiple * multiple))
+    return -(-extent // (tiles * multiple)) * multiple

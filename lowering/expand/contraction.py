@@ -1,0 +1,79 @@
+"""Matrix products, and convolution as a product of views of its operands."""
+
+from __future__ import annotations
+
+from xpujax.lowering import build
+from xpujax.lowering.expand.registry import Operation, rule
+from xpujax.lowering.expand.windows import Window, padded, read_windows
+from xpujax.lowering.graph import Value
+from xpujax.lowering.ops import axes
+from xpujax.runtime.expr import ZERO
+
+
+@rule("dot_general")
+def _dot_general(op: Operation) -> Value:
+    numbers, rank = op["dot_dimension_numbers"], len(op.shape)
+    free_axes = iter(range(len(numbers["lhs_batching_dimensions"]), rank))
+
+    def axes_of(x: Value, side: str) -> list[int]:
+        known = {d: k for k, d in enumerate(numbers[f"{side}_batching_dimensions"])}
+        known |= {d: rank + k for k, d in enumerate(numbers[f"{side}_contracting_dimensions"])}
+        return [known[d] if d in known else next(free_axes) for d in range(x.rank)]
+
+    left, right = op.inputs
+    return build.contract(left, axes_of(left, "lhs"), right, axes_of(right, "rhs"), op.dtype, op.shape)
+
+
+@rule("convolution")
+def _convolution(op: Operation) -> Value:
+    """out[g, b, places..., o] is the sum of image[g, b, places..., taps..., c] * weights[g, taps..., c, o]."""
+    image, weights = op.inputs
+    if image.size == 0 or weights.size == 0:
+        return build.full(op.shape, 0, op.dtype)
+    numbers = op["dimension_numbers"]
+    image_space, weight_space, out_space = (
+        numbers[f"{x}_spatial_dimensions"] for x in ("input", "kernel", "output")
+    )
+    by_feature, by_batch = op["feature_group_count"], op["batch_group_count"]
+    groups, rank = by_feature * by_batch, len(image_space)
+    batch, features = (
+        op.shape[numbers["output_batch_dimension"]],
+        op.shape[numbers["output_feature_dimension"]] // groups,
+    )
+    channels = weights.shape[numbers["kernel_input_feature_dimension"]]
+    placements, sizes = tuple(op.shape[d] for d in out_space), tuple(weights.shape[d] for d in weight_space)
+    windows = dict(zip(image_space, read_windows(op, sizes, "lhs_dilation", "rhs_dilation"), strict=True))
+
+    image = padded(
+        image, build.full((), 0, image.dtype), [windows.get(d, Window(1)) for d in range(image.rank)]
+    )
+    shape = (groups, batch, *placements, *sizes, channels)
+    g, b, *rest, c = axes(shape)
+    at = {d: windows[d].coordinate(rest[k], rest[rank + k]) for k, d in enumerate(image_space)}
+    at[numbers["input_batch_dimension"]] = (g if by_batch > 1 else ZERO) * batch + b
+    at[numbers["input_feature_dimension"]] = (g if by_feature > 1 else ZERO) * channels + c
+    patches = build.view(image, shape, [at[d] for d in range(image.rank)])
+
+    reversal = op.attrs.get("window_reversal") or [False] * rank
+    weights = build.reverse(
+        weights, [d for d, flipped in zip(weight_space, reversal, strict=True) if flipped]
+    )
+    shape = (groups, *sizes, channels, features)
+    g, *taps, c, o = axes(shape)
+    at = dict(zip(weight_space, taps, strict=True))
+    at |= {
+        numbers["kernel_input_feature_dimension"]: c,
+        numbers["kernel_output_feature_dimension"]: g * features + o,
+    }
+    filters = build.view(weights, shape, [at[d] for d in range(weights.rank)])
+
+    summed = range(rank + 3, 2 * rank + 4)
+    shape = (groups, batch, *placements, features)
+    grouped = build.contract(
+        patches, [*range(rank + 2), *summed], filters, [0, *summed, rank + 2], op.dtype, shape
+    )
+    position = axes(op.shape)
+    b, feature = position[numbers["output_batch_dimension"]], position[numbers["output_feature_dimension"]]
+    return build.view(
+        grouped, op.shape, [feature // features, b, *(position[d] for d in out_space), feature % features]
+    )

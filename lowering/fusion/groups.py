@@ -1,0 +1,156 @@
+"""A group is the stages that will share a kernel, placed on one set of axes.
+
+A stage can join if it reads each of the group's values exactly where the group makes it. Lining the
+two sets of axes up is a matter of comparing strides, and of splitting an axis where they differ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from xpujax.lowering.fusion.stages import Stage, extent, is_affine, split_axis, volume
+from xpujax.lowering.graph import Value
+from xpujax.lowering.ops import flat
+from xpujax.runtime.expr import ZERO, Expr, counter, terms
+from xpujax.runtime.walk import substitute, substitute_all
+
+Placement = dict[Expr, Expr]  # each of a stage's axes in terms of the group's
+
+
+@dataclass(frozen=True)
+class Limits:
+    loads: int  # each takes a buffer in local memory
+    stages: int  # and each of these may
+
+
+class Refusal(Exception):
+    """Why a stage cannot join a group."""
+
+
+class Group:
+    def __init__(self, stage: Stage, values: Sequence[Value]) -> None:
+        placement = {axis: counter(f"g{k}", extent(axis)) for k, axis in enumerate(stage.axes)}
+        self.values = values  # by number
+        self.kind = stage.kind
+        self.axes = list(placement.values())
+        self.inner = {placement[axis] for axis in stage.inner}
+        self.members: list[tuple[Stage, Placement]] = []
+        self.made: dict[Value, Expr | None] = {}  # at which offset; None if no other stage can use it here
+        self.read: dict[Value, Expr] = {}
+        self.bases: set[Value] = set()
+        self.loads: set[Expr] = set()
+        self.is_consumed = False  # by another step, so it can no longer move later
+        self.refusals: list[tuple[Stage, str]] = []
+        self.add(stage, placement)
+
+    def add(self, stage: Stage, placement: Placement) -> None:
+        if stage.kind == "reduce" and self.kind == "loop":
+            self.kind, self.inner = "reduce", _image(stage.inner, placement)
+        self.members.append((stage, placement))
+        self.bases.update(stage.bases)
+        outside = [load for load in stage.loads if self.values[load.attr] not in self.made]
+        placed = substitute_all([*outside, *(write.offset for write in stage.writes)], placement)
+        for load in placed[: len(outside)]:
+            self.loads.add(load)
+            self.read[self.values[load.attr]] = load.args[0]
+        for value, write, offset in zip(stage.outputs, stage.writes, placed[len(outside) :], strict=True):
+            self.made[value] = None if write.partial else offset
+
+    def place(self, stage: Stage, limits: Limits) -> Placement:
+        """Where `stage` would lie on this group's axes. Raises `Refusal` if it cannot join."""
+        self._check_kinds(stage, limits)
+        anchors = [load for load in stage.loads if self._offset_of(self.values[load.attr]) is not None]
+        anchors = [load for load in anchors if is_affine(load.args[0])]
+        if not anchors:
+            raise Refusal("it reads elements that another core makes")
+        anchor = max(
+            anchors,
+            key=lambda load: (volume(list(terms(load.args[0])[0])), self.values[load.attr] in self.made),
+        )
+        placement = self._line_up(stage, anchor)
+        shared = [load for load in stage.loads if self.values[load.attr] in self.made]
+        for load, offset in zip(
+            shared, substitute_all([load.args[0] for load in shared], placement), strict=True
+        ):
+            if offset is not self.made[self.values[load.attr]]:
+                raise Refusal("it reads elements that another core makes")
+        if stage.kind == "reduce":
+            over, covered = _image(stage.inner, placement), _image(stage.axes, placement)
+            if len(covered) < len(self.axes) or (self.inner and over != self.inner):
+                raise Refusal("it reduces over other axes")
+        return placement
+
+    def _check_kinds(self, stage: Stage, limits: Limits) -> None:
+        if stage.kind not in ("loop", "reduce"):
+            raise Refusal(f"{stage.kind} work starts a kernel of its own")
+        if self.kind not in ("loop", "reduce", "dot"):
+            raise Refusal("nothing can follow ordered work in its kernel")
+        if self.kind == "dot" and stage.kind == "reduce":
+            raise Refusal("matrix units do not reduce")
+        read = {self.values[load.attr] for load in stage.loads}
+        if not self.bases.isdisjoint([*read, *stage.bases]) or any(
+            b in self.read or b in self.made for b in stage.bases
+        ):
+            raise Refusal("one of the two updates in place what the other uses")
+        fresh = sum(value not in self.made and value not in self.read for value in read)
+        if len(self.members) >= limits.stages or len(self.loads) + fresh > limits.loads:
+            raise Refusal("local memory would be split among too many buffers")
+
+    def _offset_of(self, value: Value) -> Expr | None:
+        return self.made[value] if value in self.made else self.read.get(value)
+
+    def _line_up(self, stage: Stage, anchor: Expr) -> Placement:
+        offset = self._offset_of(self.values[anchor.attr])
+        assert offset is not None
+        placement = self._match(anchor.args[0], offset)
+        used = _image(placement, placement)
+        mine, theirs = [a for a in stage.axes if a not in placement], [a for a in self.axes if a not in used]
+        if theirs and set(theirs) != self.inner:
+            raise Refusal("their shapes differ")
+        if mine:
+            if self.kind != "reduce" or volume(mine) != volume(theirs):
+                raise Refusal("it would repeat the work for each element of a broadcast")
+            placement |= self._match(*(flat(axes, tuple(map(extent, axes))) for axes in (mine, theirs)))
+        elif self.kind == "dot" and not theirs:
+            raise Refusal("their shapes differ")
+        return placement
+
+    def _match(self, mine: Expr, theirs: Expr) -> Placement:
+        """The placement that makes a stage's offset equal to one of the group's."""
+        (my_strides, my_start), (their_strides, their_start) = terms(mine), terms(theirs)
+        if my_start != their_start or not is_affine(theirs):
+            raise Refusal("it reads elements that another core makes")
+        placement = dict.fromkeys(my_strides, ZERO)
+        wanted = sorted(((s, extent(a), a) for a, s in my_strides.items()), key=lambda digit: -abs(digit[0]))
+        offered = sorted(((s, a) for a, s in their_strides.items()), key=lambda digit: -abs(digit[0]))
+        while wanted and offered:
+            (stride, length, axis), (their_stride, their_axis) = wanted.pop(), offered.pop()
+            common = min(length, extent(their_axis))
+            if stride != their_stride or length % common or extent(their_axis) % common:
+                raise Refusal("their shapes do not line up")
+            if extent(their_axis) > common:
+                high, their_axis = self._split(their_axis, common)
+                offered.append((stride * common, high))
+            placement[axis] += their_axis * (stride // my_strides[axis])
+            if length > common:
+                wanted.append((stride * common, length // common, axis))
+        if wanted or offered:
+            raise Refusal("it reads only part of the result")
+        return placement
+
+    def _split(self, axis: Expr, low_extent: int) -> tuple[Expr, Expr]:
+        high, low = parts = split_axis(axis, low_extent)
+        change = {axis: high * low_extent + low}
+        position = self.axes.index(axis)
+        self.axes[position : position + 1] = parts
+        if axis in self.inner:
+            self.inner = self.inner - {axis} | set(parts)
+        for table in (self.read, *(placement for _, placement in self.members)):
+            table.update(zip(list(table), substitute_all(list(table.values()), change), strict=True))
+        self.made = {value: None if at is None else substitute(at, change) for value, at in self.made.items()}
+        return parts
+
+
+def _image(axes: Iterable[Expr], placement: Placement) -> set[Expr]:
+    return {atom for axis in axes for atom in terms(placement[axis])[0]}

@@ -1,0 +1,93 @@
+"""A stage computes values that are kept in memory, as expressions over loads of other such values."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from xpujax.lowering.graph import Node, Value
+from xpujax.lowering.ops import Fold, Write
+from xpujax.runtime.expr import Expr, counter, terms
+from xpujax.runtime.walk import postorder, substitute_all
+
+Kind = Literal["loop", "reduce", "ordered", "scan", "dot", "scatter"]
+
+
+def extent(axis: Expr) -> int:
+    return axis.hi + 1
+
+
+def volume(axes: Sequence[Expr]) -> int:
+    return math.prod(map(extent, axes))
+
+
+def split_axis(axis: Expr, low_extent: int) -> tuple[Expr, Expr]:
+    """Two axes for which `axis = high * low_extent + low`."""
+    name = axis.attr[0]
+    return counter(f"{name}h", extent(axis) // low_extent), counter(f"{name}l", low_extent)
+
+
+def is_affine(offset: Expr) -> bool:
+    return all(atom.op == "var" for atom in terms(offset)[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """The `attr` of a load is its value's number, and that of `folded` starts with the stage's own."""
+
+    node: Node
+    kind: Kind
+    axes: tuple[Expr, ...]
+    inner: frozenset[Expr]
+    outputs: tuple[Value, ...]
+    writes: tuple[Write, ...]
+    fold: Fold | None = None
+    bases: tuple[Value, ...] = ()  # what partly written outputs start as
+
+    @cached_property
+    def roots(self) -> list[Expr]:
+        folded = self.fold.values + self.fold.init if self.fold else ()
+        return [*folded, *(x for write in self.writes for x in (write.offset, write.value, write.valid))]
+
+    @cached_property
+    def exprs(self) -> list[Expr]:
+        return postorder(self.roots)
+
+    @cached_property
+    def loads(self) -> list[Expr]:
+        return [expr for expr in self.exprs if expr.op == "load"]
+
+    def with_roots(self, roots: Sequence[Expr]) -> tuple[Fold | None, tuple[Write, ...]]:
+        """The fold and the writes, with `roots` in place of their own."""
+        rest, fold = iter(roots), self.fold
+        if fold:
+            values, init = tuple(next(rest) for _ in fold.values), tuple(next(rest) for _ in fold.init)
+            fold = dataclasses.replace(fold, values=values, init=init)
+        return fold, tuple(Write(next(rest), next(rest), next(rest), write.partial) for write in self.writes)
+
+    def refined(self) -> Stage:
+        """Splits axes until no division by one of their factors is left, which turns reshapes into strides."""
+        for expr in self.exprs:
+            if expr.op in ("floordiv", "mod"):
+                for axis, weight in terms(expr.args[0])[0].items():
+                    factor, remainder = divmod(expr.attr, abs(weight))
+                    if (
+                        axis.op == "var"
+                        and not remainder
+                        and 1 < factor < extent(axis)
+                        and extent(axis) % factor == 0
+                    ):
+                        return self._split(axis, factor).refined()
+        return self
+
+    def _split(self, axis: Expr, low_extent: int) -> Stage:
+        parts = split_axis(axis, low_extent)
+        replacement = {axis: parts[0] * low_extent + parts[1]}
+        fold, writes = self.with_roots(substitute_all(self.roots, replacement))
+        axes = tuple(new for old in self.axes for new in (parts if old is axis else [old]))
+        inner = self.inner - {axis} | set(parts) if axis in self.inner else self.inner
+        return dataclasses.replace(self, axes=axes, inner=inner, fold=fold, writes=writes)

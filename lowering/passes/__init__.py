@@ -1,0 +1,1 @@
+"""The passes. Each is a function from valid IR to valid IR."""

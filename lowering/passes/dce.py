@@ -1,0 +1,22 @@
+"""Dead code elimination."""
+
+from __future__ import annotations
+
+from xpujax.lowering.graph import Graph, Node, Value
+from xpujax.lowering.rewrite import rewrite
+
+
+def dce(graph: Graph) -> Graph:
+    live: set[Node] = set()
+    _mark(graph, set(), live)
+    return rewrite(graph, lambda _: None, only=live)
+
+
+def _mark(graph: Graph, needed: set[Value], live: set[Node]) -> None:
+    needed.update(graph.results)
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs) or node.op.has_effects:
+            live.add(node)
+            needed.update(node.inputs)
+            for region in node.op.regions:
+                _mark(region, needed, live)

@@ -1,0 +1,37 @@
+"""Replaces each call by a copy of the function, whose ops keep the whole call stack."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xpujax.lowering.graph import Graph, Node, Value
+from xpujax.lowering.ops import Hlo
+from xpujax.lowering.rewrite import current_block, region
+from xpujax.runtime.source import UNKNOWN, Source
+
+
+def inline(graph: Graph) -> Graph:
+    return _copy_region(graph, {}, UNKNOWN)
+
+
+def _copy_region(graph: Graph, copies: dict[Value, Value], caller: Source) -> Graph:
+    return region(
+        [param.type for param in graph.params], lambda *params: _copy(graph, params, copies, caller)
+    )
+
+
+def _copy(
+    graph: Graph, arguments: Sequence[Value], copies: dict[Value, Value], caller: Source
+) -> list[Value]:
+    copies.update(zip(graph.params, arguments, strict=True))
+    nodes = current_block().nodes
+    for old in graph.nodes:
+        inputs, source = [copies[value] for value in old.inputs], old.source.called_from(caller)
+        if isinstance(old.op, Hlo) and old.op.name == "call":
+            outputs: Sequence[Value] = _copy(old.op.regions[0], inputs, {}, source)
+        else:
+            op = old.op.map_regions(lambda inner: _copy_region(inner, copies, caller))
+            nodes.append(Node(op, inputs, old.types, source, old.label))
+            outputs = nodes[-1].outputs
+        copies.update(zip(old.outputs, outputs, strict=True))
+    return [copies[value] for value in graph.results]
