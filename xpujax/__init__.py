@@ -1,0 +1,60 @@
+"""Compile JAX programs for a virtual XPU and simulate them at native speed.
+
+Importing this package loads nothing else: JAX and pytest import it in programs that never use it.
+"""
+
+import importlib
+import os
+
+__version__ = "0.1.0"
+
+# In a checkout, `lowering` and `runtime` lie beside this package instead of inside it.
+if not os.path.isdir(os.path.join(__path__[0], "runtime")):
+    __path__.append(os.path.dirname(__path__[0]))
+
+_HOMES = {
+    "jit": "xpujax.jitted",
+    "from_stablehlo": "xpujax.stages",
+    "options": "xpujax.runtime.options",
+    "set_debug_level": "xpujax.runtime.options",
+    "get_debug_level": "xpujax.runtime.options",
+    "profile": "xpujax.runtime.profile",
+    "compare": "xpujax.comparison",
+    "XpuError": "xpujax.runtime.errors",
+    "CompileError": "xpujax.runtime.errors",
+    "OutOfMemoryError": "xpujax.runtime.errors",
+    "SanitizerError": "xpujax.runtime.errors",
+    "FormatError": "xpujax.runtime.errors",
+}
+_SUBMODULES = ("io", "kps", "ops")
+
+__all__ = [
+    "CompileError",
+    "FormatError",
+    "OutOfMemoryError",
+    "SanitizerError",
+    "XpuError",
+    "from_stablehlo",
+    "jit",
+    "options",
+]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from xpujax.jitted import jit
+    from xpujax.runtime.errors import CompileError, FormatError, OutOfMemoryError, SanitizerError, XpuError
+    from xpujax.runtime.options import options
+    from xpujax.stages import from_stablehlo
+
+
+def __getattr__(name: str) -> object:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"xpujax.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'xpujax' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

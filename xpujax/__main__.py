@@ -1,0 +1,5 @@
+import sys
+
+from xpujax.cli import main
+
+sys.exit(main())
