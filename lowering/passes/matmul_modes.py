@@ -1,0 +1,67 @@
+"""Gives float32 matmuls and convolutions the arithmetic that `options(matmul=...)` asks for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from xpujax.lowering import build
+from xpujax.lowering.graph import Graph, Node, Value
+from xpujax.lowering.ops import Hlo
+from xpujax.lowering.rewrite import emit, rewrite
+from xpujax.runtime.dtypes import F32, F64, I16
+from xpujax.runtime.expr import Expr, apply, arg, clamp, maximum, select
+from xpujax.runtime.options import Options
+
+_LEVELS = 32767  # the int16 that stands for a tensor's largest magnitude
+_LEAST_RANGE = 1e-30
+
+
+def matmul_modes(graph: Graph, options: Options) -> Graph:
+    mode = options.chip.float32_mode if options.matmul == "chip" else options.matmul
+    if mode == "exact":
+        return graph
+
+    def lower_precision(node: Node) -> Sequence[Value] | None:
+        op = node.op
+        if not isinstance(op, Hlo) or op.name in options.black_list or not _is_affected(node, op):
+            return None
+        if mode == "tf32":
+            return emit(dataclasses.replace(op, attrs={**op.attrs, "mode": mode}), node.inputs, node.types)
+        return [_in_int16(node)]
+
+    return rewrite(graph, lower_precision)
+
+
+def _is_affected(node: Node, op: Hlo) -> bool:
+    """Whether this is a float32 product that leaves its precision to the device."""
+    return (
+        op.name in ("dot_general", "convolution")
+        and all(x.dtype is F32 and x.size for x in node.inputs)
+        and node.output.dtype.is_float
+        and "HIGHEST" not in op.attrs.get("precision_config", ())
+        and "algorithm" not in op.attrs
+    )
+
+
+def _in_int16(node: Node) -> Value:
+    ranges = [_largest_magnitude(x) for x in node.inputs]
+    operands = [
+        build.elementwise(_quantise, x, build.elementwise(lambda most: _LEVELS / most, largest))
+        for x, largest in zip(node.inputs, ranges, strict=True)
+    ]
+    # float64 holds the sum of 2**23 such products exactly, and hosts multiply it faster than int64.
+    (total,) = emit(node.op, operands, [(F64, node.output.shape)])
+    scale = build.elementwise(lambda left, right: left.to(F64) * right.to(F64) / _LEVELS**2, *ranges)
+    return build.elementwise(lambda x, factor: (x * factor).to(node.output.dtype), total, scale)
+
+
+def _largest_magnitude(x: Value) -> Value:
+    magnitudes = build.elementwise(lambda element: select(element.ne(element), 0, abs(element)), x)
+    start, larger = build.full((), _LEAST_RANGE, F32), maximum(arg(0, F32), arg(1, F32))
+    return build.reduce([magnitudes], [start], range(x.rank), [larger])[0]
+
+
+def _quantise(x: Expr, factor: Expr) -> Expr:
+    level = apply("roundeven", x * factor)
+    return select(level.ne(level), _LEVELS, clamp(level, -_LEVELS, _LEVELS)).to(I16)
