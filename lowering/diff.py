@@ -1,0 +1,64 @@
+"""Diffs of printed IR, in linear time.
+
+Values are numbered as they are printed, so removing one op renumbers all that follow. Lines that
+differ only in those numbers count as equal; otherwise every diff would be the whole program.
+"""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+_NUMBERED = re.compile(r"%\d+")
+_CONTEXT = 2  # lines
+
+
+def diff_lines(before: Sequence[str], after: Sequence[str]) -> Iterator[str]:
+    """The hunks of a unified diff. Unchanged lines are shown as they are in `after`."""
+    for hunk in _Matcher(before, after).get_grouped_opcodes(_CONTEXT):
+        (_, old_start, _, new_start, _), (_, _, old_stop, _, new_stop) = hunk[0], hunk[-1]
+        yield f"@@ -{old_start + 1},{old_stop - old_start} +{new_start + 1},{new_stop - new_start} @@"
+        for kind, old_first, old_end, new_first, new_end in hunk:
+            if kind != "equal":
+                yield from (f"-{line}" for line in before[old_first:old_end])
+            yield from (f"{' ' if kind == 'equal' else '+'}{line}" for line in after[new_first:new_end])
+
+
+def diff_text(before: str, after: str, name: str) -> str:
+    """What the pass or passes called `name` changed; empty if nothing."""
+    hunks = list(diff_lines(before.split("\n"), after.split("\n")))
+    return "\n".join([f"--- before {name}", f"+++ after {name}", *hunks]) if hunks else ""
+
+
+class _Matcher(difflib.SequenceMatcher[str]):
+    """Passes keep ops in order, so after a change the nearest pair of equal lines is a good place to go on."""
+
+    def __init__(self, before: Sequence[str], after: Sequence[str]) -> None:
+        super().__init__()
+        self._old, self._new = ([_NUMBERED.sub("%", line) for line in side] for side in (before, after))
+
+    def get_matching_blocks(self) -> list[difflib.Match]:
+        old, new, blocks = self._old, self._new, []
+        i = j = 0
+        while found := self._nearest_pair(i, j):
+            i, j = found
+            while i < len(old) and j < len(new) and old[i] == new[j]:
+                i, j = i + 1, j + 1
+            blocks.append(difflib.Match(*found, i - found[0]))
+        return [*blocks, difflib.Match(len(old), len(new), 0)]
+
+    def _nearest_pair(self, i: int, j: int) -> tuple[int, int] | None:
+        seen_old: dict[str, int] = {}
+        seen_new: dict[str, int] = {}
+        for here, there in itertools.zip_longest(range(i, len(self._old)), range(j, len(self._new))):
+            if here is not None:
+                if self._old[here] in seen_new:
+                    return here, seen_new[self._old[here]]
+                seen_old.setdefault(self._old[here], here)
+            if there is not None:
+                if self._new[there] in seen_old:
+                    return seen_old[self._new[there]], there
+                seen_new.setdefault(self._new[there], there)
+        return None

@@ -1,0 +1,31 @@
+"""Why each kernel is as it is: the compiler's notes, completed by what the program itself shows."""
+
+from __future__ import annotations
+
+from xpujax.runtime.program import HostStep, Launch, Program, Role, Step, Storage, touched, walk
+
+
+def reasons(program: Program) -> dict[Launch, list[tuple[str, str]]]:
+    """By topic. Every launch says why its fusion stopped, even if no op was refused a place in it."""
+    found: dict[Launch, list[tuple[str, str]]] = {}
+    next_users: dict[Storage, Step] = {}
+    for step in reversed(list(walk(program.steps))):
+        if isinstance(step, Launch):
+            found[step] = notes = list(dict.fromkeys(step.notes))
+            if all(topic != "fusion" for topic, _ in notes):
+                notes.insert(0, ("fusion", _why_it_ends(step, next_users)))
+        next_users.update((tensor.storage, step) for tensor in touched(step))
+    return found
+
+
+def _why_it_ends(launch: Launch, next_users: dict[Storage, Step]) -> str:
+    pairs = zip(launch.kernel.params, launch.operands, strict=True)
+    outputs = [tensor.storage for param, tensor in pairs if param in launch.kernel.written]
+    match next((next_users[storage] for storage in outputs if storage in next_users), None):
+        case Launch() as user:
+            return f"{user.name} at {user.source.short()} takes its result from memory"
+        case HostStep() as user:
+            return f"its result goes to the host, for {user.name} at {user.source.short()}"
+        case None if all(storage.role is not Role.TEMPORARY for storage in outputs):
+            return "nothing is left to fuse: it writes a result of the program"
+    return "its result crosses the edge of a loop or a branch"

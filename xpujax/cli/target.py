@@ -1,0 +1,159 @@
+"""The TARGET of `lower` and `view`: a StableHLO file, or a Python function with its arguments' shapes."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import contextlib
+import functools
+import re
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from xpujax.jitted import Jitted, jit
+from xpujax.runtime.dtypes import BY_NAME, INDEX, TOKEN
+from xpujax.runtime.errors import OptionError, XpuError
+from xpujax.runtime.options import options
+from xpujax.runtime.source import is_library
+from xpujax.stages import Lowered, from_stablehlo
+
+_DTYPES = {
+    name: dtype.numpy
+    for dtype in BY_NAME.values()
+    if dtype not in (INDEX, TOKEN)
+    for name in (dtype.name, dtype.numpy.name, re.sub(r"^i", "s", dtype.name), dtype.name.replace("bool", "pred"))
+}
+_HOW = "write a shape like f32[8,128], a tree like {w: bf16[4,4], b: bf16[4]}, or a Python literal"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="TARGET", help="file.py:function, a StableHLO file, or - for stdin")
+    parser.add_argument("arguments", metavar="ARGUMENT", nargs="*", help=_HOW)
+    parser.add_argument("--chip", help="xpu2, xpu3 or a TOML file")
+    parser.add_argument("--matmul", metavar="MODE", help="exact, tf32, int16 or chip")
+    parser.add_argument(
+        "--donate", metavar="N", type=int, action="append", help="donate argument N (from 0); may be repeated"
+    )
+
+
+def load(arguments: argparse.Namespace) -> Lowered:
+    chosen = {name: value for name in ("chip", "matmul") if (value := getattr(arguments, name))}
+    target = arguments.target.strip()
+    with options(**chosen):
+        if match := re.fullmatch(r"(.+\.py)(?::+\s*([\w.]*))?", target, re.IGNORECASE):
+            return _from_python(Path(match[1]), match[2], arguments.arguments, arguments.donate)
+        if arguments.arguments or arguments.donate:
+            raise OptionError(f"{target} is read as StableHLO, which states its own arguments")
+        return from_stablehlo(sys.stdin.buffer.read() if target == "-" else Path(target).read_bytes())
+
+
+def _from_python(file: Path, name: str | None, words: Sequence[str], donate: Sequence[int] | None) -> Lowered:
+    if not name:
+        raise OptionError(f"say which function to compile, as in {file}:main")
+    args, kwargs = parse_arguments(words)
+    shapes = _shapes_in((args, kwargs))
+    is_wide = any(jax.dtypes.canonicalize_dtype(x.dtype, True) != x.dtype for x in shapes)
+    with _naming_the_users_line(), jax.enable_x64(True) if is_wide else contextlib.nullcontext():
+        function = _find(file, name)
+        if not shapes:
+            match function(*args, **kwargs):
+                case Lowered() as lowered:
+                    return lowered
+                case (built, tuple() | list() as built_args) if callable(built):
+                    return jit(built, donate_argnums=donate).lower(*built_args)  # type: ignore[no-any-return]
+        if not isinstance(function, Jitted) or donate:
+            function = jit(
+                function,
+                static_argnums=[k for k, x in enumerate(args) if not _shapes_in(x)],
+                static_argnames=[key for key, x in kwargs.items() if not _shapes_in(x)],
+                donate_argnums=donate,
+            )
+        return function.lower(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+def _find(file: Path, name: str) -> Any:
+    path = file.resolve(strict=True)
+    sys.path.insert(0, str(path.parent))
+    with contextlib.redirect_stdout(sys.stderr):  # the file's own prints stay out of a pipe
+        names = runpy.run_path(str(path), run_name=path.stem)
+    first, *attributes = name.split(".")
+    if first not in names:
+        own = [key for key, x in names.items() if callable(x) and getattr(x, "__module__", "") == path.stem]
+        raise OptionError(f"{file} has no function {first!r}; it defines {', '.join(own) or 'none'}")
+    return functools.reduce(getattr, attributes, names[first])
+
+
+@contextlib.contextmanager
+def _naming_the_users_line() -> Iterator[None]:
+    try:
+        yield
+    except (XpuError, OSError):
+        raise
+    except Exception as error:
+        own = [f for f in traceback.extract_tb(error.__traceback__) if not is_library(f.filename)]
+        where = f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
+        raise XpuError(f"{where}{type(error).__name__}: {error}") from None
+
+
+def _shapes_in(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.ShapeDtypeStruct)]
+
+
+def parse_arguments(words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
+    """Shapes become `ShapeDtypeStruct`s. The shell may have split one at its spaces."""
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    text = ""
+    for position, word in enumerate(words, 1):
+        text = f"{text} {word}".strip()
+        if sum(map(text.count, "([{")) > sum(map(text.count, ")]}")) and position < len(words):
+            continue
+        keyword = re.match(r"(\w+)\s*=", text)
+        value = _parse(text[keyword.end() if keyword else 0 :].strip(" ,"))
+        if keyword:
+            kwargs[keyword[1]] = value
+        else:
+            args.append(value)
+        text = ""
+    return args, kwargs
+
+
+def _parse(text: str) -> Any:
+    python = re.sub(r"(?<=\w)\s*\[\s*\]", "[()]", re.sub(r"(?<=\d)x(?=\d[\dx]*\])", ",", text))
+    try:
+        return _value(ast.parse(python, mode="eval").body)
+    except (SyntaxError, ValueError, TypeError) as error:
+        cause = f"{error}; " if isinstance(error, OptionError) else ""
+        raise OptionError(f"cannot read the argument {text!r}: {cause}{_HOW}") from None
+
+
+def _value(node: ast.expr) -> Any:
+    match node:
+        case ast.Name(name):
+            return _shape(name, ())
+        case ast.Subscript(ast.Name(name), extents):
+            shape = ast.literal_eval(extents)
+            return _shape(name, shape if isinstance(shape, tuple) else (shape,))
+        case ast.Tuple(items) | ast.List(items):
+            values = tuple(map(_value, items))
+            return list(values) if isinstance(node, ast.List) and _shapes_in(values) else values
+        case ast.Dict(keys, items):
+            names = [key.id if isinstance(key, ast.Name) else ast.literal_eval(key or "") for key in keys]
+            return dict(zip(names, map(_value, items), strict=True))
+    return ast.literal_eval(node)
+
+
+def _shape(name: str, shape: tuple[Any, ...]) -> Any:
+    if not all(type(extent) is int and extent >= 0 for extent in shape):
+        raise OptionError("sizes are whole numbers from 0 up")
+    if name.lower() == "key":
+        return jax.ShapeDtypeStruct(shape, jax.eval_shape(jax.random.key, 0).dtype)
+    if name.lower() not in _DTYPES:
+        raise OptionError(f"{name} is no element type (f32, bf16, f16, i32, u8, bool, key and so on)")
+    return jax.ShapeDtypeStruct(shape, _DTYPES[name.lower()])
