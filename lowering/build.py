@@ -126,6 +126,11 @@ def section(x: Value, dimension: int, start: int, stop: int, step: int = 1) -> V
     )
 
 
+def columns(x: Value) -> list[Value]:
+    """`x[..., k]` for each k."""
+    return [view(x, x.shape[:-1], [*axes(x.shape[:-1]), const(k)]) for k in range(x.shape[-1])]
+
+
 def reverse(x: Value, dimensions: Sequence[int]) -> Value:
     return view(
         x, x.shape, [x.shape[d] - 1 - i if d in dimensions else i for d, i in enumerate(axes(x.shape))]

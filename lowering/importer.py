@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
+import math
 import re
 import threading
 from collections.abc import Container, Iterator
@@ -12,10 +15,12 @@ from typing import Any
 import numpy as np
 from jax.interpreters.mlir import make_ir_context
 from jaxlib.mlir import ir, passmanager
-from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.dialects import func, stablehlo
 
+from xpujax.lowering import limits
 from xpujax.lowering.graph import Graph, Node, Type, Value
 from xpujax.lowering.ops import Hlo
+from xpujax.lowering.rewrite import rewrite
 from xpujax.runtime import dtypes
 from xpujax.runtime.dtypes import Array, DType
 from xpujax.runtime.errors import CompileError
@@ -23,6 +28,8 @@ from xpujax.runtime.source import UNKNOWN, Frame, Source
 
 _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 _SHIELD = "xpujax.shielded"
+_MOST_PROBLEMS = 20
+_MOST_FRAMES = 1000
 _mlir_lock = threading.RLock()
 
 
@@ -33,14 +40,35 @@ class Module:
     donated: frozenset[int]
     sources: tuple[Source, ...]  # of the parameters
 
+    def without_tokens(self) -> Module:
+        """The module without the parameters and results by which JAX orders effects between calls."""
+        graph, made = self.graph, {}
+        for param in graph.params:
+            if param.dtype is dtypes.TOKEN:
+                made[param] = Node(Hlo("create_token", {}), (), [param.type], UNKNOWN, "create_token")
+        if not made:
+            return self
+        kept = [k for k, param in enumerate(graph.params) if param not in made]
+        results = tuple(x for x in graph.results if x.dtype is not dtypes.TOKEN)
+        graph = Graph(tuple(graph.params[k] for k in kept), (*made.values(), *graph.nodes), results)
+        return dataclasses.replace(
+            self,
+            graph=rewrite(graph, lambda _: None, {param: node.output for param, node in made.items()}),
+            donated=frozenset(new for new, old in enumerate(kept) if old in self.donated),
+            sources=tuple(self.sources[k] for k in kept),
+        )
+
 
 def parse(text: str | bytes) -> Any:
     """An MLIR module from StableHLO text, MLIR bytecode or a portable artifact."""
+    limits.check("the size in bytes", len(text), limits.MAX_MODULE_BYTES)
+    data = text.encode(errors="replace") if isinstance(text, str) else text
     context = make_ir_context()
     try:
-        if isinstance(text, bytes) and text.startswith(b"ML\xefR"):
-            return stablehlo.deserialize_portable_artifact(context, text)
-        return ir.Module.parse(text, context)
+        if data.startswith(b"ML\xefR"):
+            return stablehlo.deserialize_portable_artifact(context, data)
+        limits.check_text(data)
+        return ir.Module.parse(data.removeprefix(b"\xef\xbb\xbf"), context)
     except (ir.MLIRError, ValueError) as error:
         raise CompileError(f"malformed StableHLO: {error}") from None
 
@@ -102,45 +130,101 @@ def _decomposed(module: Any, has_rule: Container[str]) -> Any:
     return copy
 
 
+def _functions(module: Any) -> dict[str, Any]:
+    return {
+        operation.attributes["sym_name"].value: operation.operation
+        for operation in module.regions[0].blocks[0].operations
+        if operation.operation.name == "func.func"
+    }
+
+
+def _callees(operation: Any) -> list[str]:
+    attributes = operation.attributes
+    named = [attributes[key] for key in ("callee", "decomposition") if key in attributes]
+    listed = attributes["called_computations"] if "called_computations" in attributes else ()
+    return [symbol.value for symbol in (*named, *listed)]
+
+
+class _Standalone:
+    """Writes one op as a module of its own, with the constants and the functions that it uses."""
+
+    def __init__(self, module: Any, operation: Any, functions: dict[str, Any]) -> None:
+        self.module, self.operation, self.functions = module, operation, functions
+
+    def __call__(self) -> str:
+        original = self.operation
+        with _mlir_lock, original.context, ir.Location.unknown():
+            module = ir.Module.create()
+            signature = [x.type for x in original.operands], [x.type for x in original.results]
+            block = func.FuncOp("main", signature, ip=ir.InsertionPoint(module.body)).add_entry_block()
+            with ir.InsertionPoint(block):
+                copy = self._copy(list(block.arguments))
+                func.ReturnOp(list(copy.results))
+            pending, copied = [copy], set()
+            while pending:
+                user = pending.pop()
+                for name in {name for each in (user, *_operations(user)) for name in _callees(each)} - copied:
+                    copied.add(name)
+                    pending.append(self.functions[name].clone(ir.InsertionPoint(module.body)).operation)
+            return str(module)
+
+    def _copy(self, operands: list[Any]) -> Any:
+        attributes = {name: self.operation.attributes[name] for name in self.operation.attributes}
+        if attributes.pop(_SHIELD, None) is not None:
+            name, types = attributes.pop("call_target_name").value, [x.type for x in self.operation.results]
+            return ir.Operation.create(name, types, operands, attributes)
+        copy = self.operation.clone().operation
+        for position, operand in enumerate(operands):
+            copy.operands[position] = operand
+        for inner in list(_operations(copy)):
+            for position, operand in enumerate(inner.operands):
+                if getattr(operand.owner, "name", "") == "stablehlo.constant":  # it may lie outside
+                    inner.operands[position] = operand.owner.operation.clone(ir.InsertionPoint(inner)).result
+        return copy
+
+
 class _Importer:
+    """A tuple is imported as its leaves, so each MLIR value stands for any number of values."""
+
     def __init__(self, module: Any, has_rule: Container[str]) -> None:
         self.module, self.has_rule = module, has_rule
-        self.functions = {
-            operation.attributes["sym_name"].value: operation.operation
-            for operation in module.regions[0].blocks[0].operations
-            if operation.operation.name == "func.func"
-        }
+        self.functions = _functions(module)
         self.graphs: dict[str, Graph | None] = {}
-        self.values: dict[Any, Value] = {}
+        self.extents: dict[Graph, tuple[int, int]] = {}  # each graph's ops and nesting, once inlined
+        self.values: dict[Any, tuple[Value, ...]] = {}
         self.problems: dict[str, None] = {}
-        self.source = functools.cache(self._source)
+        self.location = functools.cache(self._location)
         self.attribute = functools.cache(self._attribute)
-        self.types: dict[Any, Type] = {}
+        self.types: dict[Any, tuple[Type, ...]] = {}
+        self.scope, self.depth, self.count = "", 0, 0
 
     def run(self) -> Module:
         name = "main" if "main" in self.functions or len(self.functions) != 1 else next(iter(self.functions))
         graph = self.function(name, UNKNOWN)
         if self.problems:
-            raise CompileError(
-                "cannot compile this program:\n" + "\n".join(f"  {line}" for line in self.problems)
-            )
+            lines = [f"  {line}" for line in itertools.islice(self.problems, _MOST_PROBLEMS)]
+            raise CompileError("\n".join(["cannot compile this program:", *lines]))
         main = self.functions[name]
+        arguments = list(main.regions[0].blocks[0].arguments)
         marks = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else ()
-        donated = frozenset(
-            k for k, attrs in enumerate(marks) if any(mark in attrs for mark in _DONATION_MARKS)
-        )
+        marked = {k for k, attrs in enumerate(marks) if any(mark in attrs for mark in _DONATION_MARKS)}
+        owners = [k for k, argument in enumerate(arguments) for _ in self.values[argument]]
         title = self.module.attributes["sym_name"].value if "sym_name" in self.module.attributes else name
-        sources = tuple(self.source(argument.location) for argument in main.regions[0].blocks[0].arguments)
-        return Module(title.removeprefix("jit_"), graph, donated, sources)
+        return Module(
+            title.removeprefix("jit_"),
+            graph,
+            frozenset(leaf for leaf, k in enumerate(owners) if k in marked),
+            tuple(self.source(arguments[k].location) for k in owners),
+        )
 
     def function(self, name: str, caller: Source) -> Graph:
         if name not in self.functions or not len(self.functions[name].regions[0].blocks):
             raise CompileError(f"malformed StableHLO: there is no function @{name}")
         if name not in self.graphs:
-            self.graphs[name] = None
-            self.graphs[name] = self.region(
-                self.functions[name].regions[0], self.source(self.functions[name].location)
-            )
+            function, outer = self.functions[name], self.scope
+            self.graphs[name], self.scope = None, re.sub(r"_\d+$", "", name) if outer else " "
+            self.graphs[name] = self.region(function.regions[0], self.source(function.location))
+            self.scope = outer
         graph = self.graphs[name]
         if graph is None:
             raise CompileError(f"{caller}: @{name} calls itself, and the chip has no recursion")
@@ -149,60 +233,98 @@ class _Importer:
     def region(self, region: Any, source: Source) -> Graph:
         if len(region.blocks) != 1:
             raise CompileError(f"{source}: a region has {len(region.blocks)} blocks; StableHLO allows one")
+        limits.check("the nesting of regions and calls", self.depth, limits.MAX_NESTING, source)
         block = region.blocks[0]
-        params = tuple(Value(*self.type(argument.type, source)) for argument in block.arguments)
-        self.values.update(zip(block.arguments, params, strict=True))
+        self.count += len(block.operations)
+        limits.check("the number of ops", self.count, limits.MAX_OPS)
+        for argument in block.arguments:
+            self.values[argument] = tuple(Value(*leaf) for leaf in self.leaves(argument.type, source))
         *body, terminator = block.operations
-        nodes = tuple(self.node(operation.operation) for operation in body)
-        return Graph(params, nodes, tuple(self.values[value] for value in terminator.operands))
+        self.depth += 1
+        nodes = tuple([self.node(operation.operation) for operation in body])
+        self.depth -= 1
+        graph = Graph(self.read(block.arguments), nodes, self.read(terminator.operands))
+        inner = [self.extents[each] for node in nodes for each in node.op.regions]
+        size, nesting = len(nodes) + sum(n for n, _ in inner), max((d + 1 for _, d in inner), default=0)
+        limits.check("the number of ops after inlining", size, limits.MAX_OPS, source)
+        limits.check("the nesting of regions and calls", nesting, limits.MAX_NESTING, source)
+        self.extents[graph] = size, nesting
+        return graph
+
+    def read(self, values: Any) -> tuple[Value, ...]:
+        return tuple([leaf for value in values for leaf in self.values[value]])
 
     def node(self, operation: Any) -> Node:
-        name, source = operation.name.removeprefix("stablehlo."), self.source(operation.location)
+        name = operation.name.removeprefix("stablehlo.")
+        source, primitive = self.location(operation.location)
         attributes = operation.attributes
         attrs = {key: self.attribute(attributes[key]) for key in attributes}
         regions = tuple([self.region(region, source) for region in operation.regions])
+        operands, results = list(operation.operands), list(operation.results)
+        inputs = self.read(operands)
+        label = name.rpartition(".")[2]
         if _SHIELD in attrs:
             name = attrs["call_target_name"]
-        elif name == "composite" and attrs["name"] in self.has_rule:
+            label = name.rpartition(".")[2]
+        elif name == "custom_call":
+            name = f"@{attrs['call_target_name']}"
+            is_ours = name == "@xpujax.call" and isinstance(attrs.get("backend_config"), str)
+            label = attrs["backend_config"].rpartition(" ")[0] if is_ours else name[1:].rpartition(".")[2]
+            regions = tuple([self.function(callee, source) for callee in _callees(operation)])
+        elif name == "composite" and attrs["name"].startswith("chlo.") and attrs["name"] in self.has_rule:
             name, attrs = attrs["name"], attrs.get("composite_attributes", {})
+            label = name.rpartition(".")[2]
         elif name in ("composite", "func.call"):
-            name, regions = "call", (self.function(attrs.get("callee") or attrs["decomposition"], source),)
+            regions = (self.function(_callees(operation)[0], source),)
+        elif name == "get_tuple_element":
+            members = operands[0].type
+            sizes = [len(self.leaves(members.get_type(k), source)) for k in range(attrs["index"] + 1)]
+            inputs = inputs[sum(sizes[:-1]) : sum(sizes)]
         elif name.startswith("chlo.") and name not in self.has_rule and _SHIELD not in self.module.attributes:
             raise _NeedsDecomposition
-        results = list(operation.results)
-        inputs = [self.values[value] for value in operation.operands]
-        types = [self.type(result.type, source) for result in results]
-        node = Node(Hlo(name, attrs, regions=regions), inputs, types, source, name.rpartition(".")[2])
-        self.values.update(zip(results, node.outputs, strict=True))
+        types = [self.leaves(result.type, source) for result in results]
+        standalone = None if "tuple" in name else _Standalone(self.module, operation, self.functions)
+        op = Hlo(name, attrs, (primitive, self.scope), standalone, regions=regions)
+        node = Node(op, inputs, itertools.chain.from_iterable(types), source, label)
+        outputs = iter(node.outputs)
+        for result, leaves in zip(results, types, strict=True):
+            self.values[result] = tuple(itertools.islice(outputs, len(leaves)))
         return node
 
-    def type(self, mlir_type: Any, source: Source) -> Type:
+    def leaves(self, mlir_type: Any, source: Source) -> tuple[Type, ...]:
         if known := self.types.get(mlir_type):
             return known
         try:
-            return self.types.setdefault(mlir_type, _type(mlir_type))
+            return self.types.setdefault(mlir_type, tuple(_leaves(mlir_type)))
         except ValueError as error:
             self.problems[f"{source}: {error}"] = None
-            return dtypes.F32, ()
+            return ((dtypes.F32, ()),)
 
-    def _source(self, location: Any) -> Source:
-        if isinstance(location, ir.CallSiteLoc):
-            return self.source(location.callee).called_from(self.source(location.caller))
-        if isinstance(location, ir.FileLineColLoc):
-            return Source(
-                (
-                    Frame(
-                        "<stablehlo>" if location.filename == "-" else location.filename, location.start_line
-                    ),
+    def source(self, location: Any) -> Source:
+        return self.location(location)[0]
+
+    def _location(self, location: Any) -> tuple[Source, str]:
+        """The call stack, and the JAX primitive that the location's name ends in."""
+        frames: list[Frame] = []
+        primitive, pending = "", [location]
+        while pending and len(frames) < _MOST_FRAMES:
+            part = pending.pop()
+            if isinstance(part, ir.CallSiteLoc):
+                pending += [part.caller, part.callee]
+            elif isinstance(part, ir.FileLineColLoc):
+                frames.append(
+                    Frame("<stablehlo>" if part.filename == "-" else part.filename, part.start_line)
                 )
-            )
-        if isinstance(location, ir.NameLoc):
-            inner = self.source(location.child_loc)
-            is_frame = isinstance(location.child_loc, ir.FileLineColLoc)
-            return Source((inner.frames[0]._replace(function=location.name_str),)) if is_frame else inner
-        if isinstance(location, ir.FusedLoc):
-            return next((source for source in map(self.source, location.locations) if source.frames), UNKNOWN)
-        return UNKNOWN
+            elif isinstance(part, ir.FusedLoc):
+                pending += [each for each in part.locations if not isinstance(each, ir.UnknownLoc)][:1]
+            elif isinstance(part, ir.NameLoc):
+                child = part.child_loc
+                if isinstance(child, ir.FileLineColLoc):
+                    frames.append(self.source(child).frames[0]._replace(function=part.name_str))
+                else:
+                    primitive = primitive or part.name_str.rpartition("/")[2].removesuffix(":")
+                    pending.append(child)
+        return Source(tuple(frames)), primitive
 
     def _attribute(self, attribute: Any) -> Any:
         """Plain Python values; StableHLO's structures become dicts and its enumerations strings."""
@@ -252,6 +374,15 @@ def _dtype(element_type: Any) -> DType:
     return dtypes.named(name)
 
 
+def _leaves(mlir_type: Any, depth: int = 0) -> Iterator[Type]:
+    limits.check("the nesting of tuples", depth, limits.MAX_NESTING)
+    if isinstance(mlir_type, ir.TupleType):
+        for position in range(mlir_type.num_types):
+            yield from _leaves(mlir_type.get_type(position), depth + 1)
+    else:
+        yield _type(mlir_type)
+
+
 def _type(mlir_type: Any) -> Type:
     if stablehlo.TokenType.isinstance(mlir_type):
         return dtypes.TOKEN, (0,)
@@ -259,7 +390,12 @@ def _type(mlir_type: Any) -> Type:
         raise ValueError(f"the type {mlir_type} is not supported")
     if not mlir_type.has_static_shape:
         raise ValueError(f"dynamic shapes are not supported: {mlir_type}")
-    return _dtype(mlir_type.element_type), tuple(mlir_type.shape)
+    shape = tuple(mlir_type.shape)
+    if len(shape) > limits.MAX_RANK:
+        raise ValueError(f"a tensor has {len(shape)} dimensions, past the limit of {limits.MAX_RANK}")
+    if math.prod(filter(None, shape)) > limits.MAX_ELEMENTS:
+        raise ValueError(f"{mlir_type} is past the limit of {limits.MAX_ELEMENTS:,} elements")
+    return _dtype(mlir_type.element_type), shape
 
 
 def _elements(attribute: Any) -> Array | None:

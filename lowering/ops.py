@@ -50,6 +50,8 @@ class Hlo(Unique):
 
     name: str
     attrs: Mapping[str, Any]
+    aliases: tuple[str, ...] = ()  # the JAX primitive and the function that it came from
+    standalone: Callable[[], str] | None = None  # writes a module that holds this op alone
 
     @property
     def has_effects(self) -> bool:
@@ -173,6 +175,7 @@ class HostCall(Unique):
     function: Callable[..., Sequence[Array]]
     effectful: bool = False
     fallback: bool = False
+    reason: str = "the chip has no kernel for it"  # for a fallback
 
     @property
     def has_effects(self) -> bool:

@@ -19,6 +19,7 @@ from xpujax.lowering.passes.dce import dce
 from xpujax.lowering.passes.expand import expand
 from xpujax.lowering.passes.fold import fold
 from xpujax.lowering.passes.fuse import fuse
+from xpujax.lowering.passes.host_steps import black_list, check_fallbacks
 from xpujax.lowering.passes.inline import inline
 from xpujax.lowering.passes.loops import count_trips, drop_invariants
 from xpujax.lowering.passes.place import place
@@ -39,7 +40,8 @@ def _passes(module: Module, options: Options) -> list[tuple[str, Callable[[Any],
     chip = options.chip
     return [
         ("inline", inline),
-        ("expand", expand),
+        ("black-list", partial(black_list, listed=options.black_list)),
+        ("expand", partial(expand, chip=chip)),
         ("drop-invariants", drop_invariants),
         ("fold", fold),
         ("count-trips", count_trips),
@@ -90,5 +92,7 @@ def run_passes(module: Module, options: Options) -> Iterator[Pass]:
                 verify_program(result) if isinstance(result, Program) else verify_graph(result, options.chip)
             except VerifyError as error:
                 raise VerifyError(f"after {name}: {error}") from None
+        if name == STAGES["graph"] and isinstance(result, Graph):
+            check_fallbacks(result, options.strict)
         yield Pass(name, seconds, graph, result)
         graph = graph if isinstance(result, Program) else result

@@ -89,11 +89,20 @@ def from_numpy(dtype: DTypeLike) -> DType:
 
 
 def unsigned(bits: int) -> DType:
-    return BY_NAME[f"u{bits}"]
+    return BY_NAME[f"u{bits}"] if bits > 1 else BOOL
 
 
 def signed(bits: int) -> DType:
     return BY_NAME[f"i{bits}"]
+
+
+def part_of(dtype: DType) -> DType:
+    """The type of a complex number's real and imaginary parts."""
+    return BY_NAME[f"f{dtype.bits // 2}"]
+
+
+def complex_of(part: DType) -> DType:
+    return BY_NAME[f"c{part.bits * 2}"]
 
 
 def widened(dtype: DType) -> DType:

@@ -1,5 +1,7 @@
-"""The rules that expand each StableHLO op into core ops. Importing a module registers its rules."""
+"""The rules that expand each StableHLO op into core ops. Importing the package registers them all."""
 
-from xpujax.lowering.expand import contraction, control, elementwise, indexing, movement, reductions, sorting
+import importlib
+import pkgutil
 
-__all__ = ["contraction", "control", "elementwise", "indexing", "movement", "reductions", "sorting"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from xpujax.lowering import build
-from xpujax.lowering.expand.registry import Operation, rule
+from xpujax.lowering.expand.registry import Operation, native
 from xpujax.lowering.expand.windows import Window, padded, read_windows
 from xpujax.lowering.graph import Value
 from xpujax.lowering.ops import axes
 from xpujax.runtime.expr import ZERO
 
 
-@rule("dot_general")
+@native("dot_general")
 def _dot_general(op: Operation) -> Value:
     numbers, rank = op["dot_dimension_numbers"], len(op.shape)
     free_axes = iter(range(len(numbers["lhs_batching_dimensions"]), rank))
@@ -24,7 +24,7 @@ def _dot_general(op: Operation) -> Value:
     return build.contract(left, axes_of(left, "lhs"), right, axes_of(right, "rhs"), op.dtype, op.shape)
 
 
-@rule("convolution")
+@native("convolution")
 def _convolution(op: Operation) -> Value:
     """out[g, b, places..., o] is the sum of image[g, b, places..., taps..., c] * weights[g, taps..., c, o]."""
     image, weights = op.inputs

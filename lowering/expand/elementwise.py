@@ -4,52 +4,126 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import ml_dtypes
 
 from xpujax.lowering import build
-from xpujax.lowering.expand.registry import RULES, Operation, Unsupported, rule
+from xpujax.lowering.expand.registry import (
+    ANY,
+    BOOLEANS,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    NUMBERS,
+    SIGNED,
+    Operation,
+    native,
+    rule,
+    scalar_function,
+)
 from xpujax.lowering.graph import Value
+from xpujax.lowering.ops import axes
 from xpujax.runtime import dtypes
-from xpujax.runtime.dtypes import BOOL
-from xpujax.runtime.expr import Expr, apply, clamp, select
+from xpujax.runtime.dtypes import BOOL, F32, F64, DType
+from xpujax.runtime.expr import Expr, apply, arg, clamp, const, node, select
+from xpujax.runtime.walk import call
 
-# StableHLO ops that are one scalar operation of the chip.
-NATIVE = {
-    **{name: name for name in ("abs", "and", "atan2", "cbrt", "ceil", "floor", "log", "logistic", "not")},
-    **{name: name for name in ("or", "popcnt", "rsqrt", "sign", "sqrt", "tan", "tanh", "xor")},
-
-        "add": "add",
-        "subtract": "sub",
-        "multiply": "mul",
-        "divide": "div",
-        "remainder": "rem",
-        "power": "pow"
-    ,
-    "maximum": "max", "minimum": "min", "negate": "neg", "count_leading_zeros": "clz",
-    "exponential": "exp", "exponential_minus_one": "expm1", "log_plus_one": "log1p", "chlo.erf": "erf",
-    "sine": "sin", "cosine": "cos", "round_nearest_afz": "round", "round_nearest_even": "roundeven",
-    "shift_left": "shl", "shift_right_logical": "shr", "shift_right_arithmetic": "sar",
+# The ops that are one scalar operation of the chip, by the elements that they take.
+_SCALAR_OPERATIONS = {
+    ANY: {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"},
+    NUMBERS: {"subtract": "sub", "divide": "div", "power": "pow", "negate": "neg"},
+    INTEGERS | FLOATS: {"remainder": "rem"},
+    SIGNED | INEXACT: {"sign": "sign"},
+    BOOLEANS | INTEGERS: {name: name for name in ("and", "or", "xor", "not")},
+    INTEGERS: {
+        "popcnt": "popcnt",
+        "count_leading_zeros": "clz",
+        "shift_left": "shl",
+        "shift_right_logical": "shr",
+        "shift_right_arithmetic": "sar",
+    },
+    FLOATS: {
+        "ceil": "ceil",
+        "floor": "floor",
+        "round_nearest_afz": "round",
+        "round_nearest_even": "roundeven",
+        "fma": "fma",
+        "chlo.erf": "erf",
+        "@mhlo.erf": "erf",
+    },
+    INEXACT: {
+        **{name: name for name in ("atan2", "cbrt", "log", "logistic", "rsqrt", "sqrt", "tan", "tanh")},
+        "exponential": "exp",
+        "exponential_minus_one": "expm1",
+        "log_plus_one": "log1p",
+        "sine": "sin",
+        "cosine": "cos",
+    },
 }
 _ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
-def _native(name: str, op: Operation) -> Value:
+def _scalar_operation(name: str, op: Operation) -> Value:
     name = _ON_BOOLEANS.get(name, name) if op.dtype is BOOL else name
     return build.elementwise(functools.partial(apply, name), *op.inputs)
+
+
+for _kinds, _names in _SCALAR_OPERATIONS.items():
+    for _name, _scalar in _names.items():
+        native(_name, on=_kinds)(functools.partial(_scalar_operation, _scalar))
+
+
+def real(x: Expr) -> Expr:
+    return node("real", dtypes.part_of(x.dtype), (x,)) if x.dtype.kind == "complex" else x
+
+
+def imag(x: Expr) -> Expr:
+    return node("imag", dtypes.part_of(x.dtype), (x,)) if x.dtype.kind == "complex" else const(0, x.dtype)
+
+
+def make_complex(re: Expr, im: Expr) -> Expr:
+    return node("complex", dtypes.complex_of(re.dtype), (re, im))
+
+
+def conjugate(x: Expr) -> Expr:
+    return make_complex(real(x), -imag(x)) if x.dtype.kind == "complex" else x
+
+
+def _exp2(x: Expr) -> Expr:
+    wide = x.to(dtypes.widened(x.dtype))
+    return (apply("pow", 2, wide) if x.dtype.is_float else apply("exp", wide * math.log(2))).to(x.dtype)
+
+
+def _log2(x: Expr) -> Expr:
+    """In double precision, so that powers of two come out exact."""
+    wide = x.to(F64 if x.dtype.is_float else dtypes.C128)
+    if not x.dtype.is_float:
+        logarithm = apply("log", wide)
+        return make_complex(real(logarithm) / math.log(2), imag(logarithm) / math.log(2)).to(x.dtype)
+    estimate = apply("log", wide) / math.log(2)
+    whole = apply("roundeven", estimate)
+    return select(apply("pow", 2, whole).eq(wide), whole, estimate).to(x.dtype)
 
 
 def _composed(function: Callable[..., Expr], op: Operation) -> Value:
     return build.elementwise(function, *op.inputs)
 
 
-_COMPOSED: dict[str, Callable[..., Expr]] = {
-    "select": select,
-    "clamp": lambda lo, x, hi: clamp(x, lo, hi),
-    "is_finite": lambda x: abs(x.to(dtypes.widened(x.dtype))) < math.inf,
-    "chlo.square": lambda x: x * x,
-}
-RULES.update({name: functools.partial(_native, scalar) for name, scalar in NATIVE.items()})
-RULES.update({name: functools.partial(_composed, function) for name, function in _COMPOSED.items()})
+_COMPOSED: list[tuple[Callable[..., object], Callable[..., Expr]]] = [
+    (native("abs", on=SIGNED | INEXACT), lambda x: node("abs", real(x).dtype, (x,))),
+    (native("select"), select),
+    (native("real", on=INEXACT), real),
+    (native("imag", on=INEXACT), imag),
+    (rule("complex", on=frozenset(["complex"])), make_complex),
+    (rule("clamp"), lambda lo, x, hi: (x | lo) & hi if x.dtype is BOOL else clamp(x, lo, hi)),
+    (rule("is_finite", on=FLOATS), lambda x: abs(x.to(dtypes.widened(x.dtype))) < math.inf),
+    (rule("exp2", on=INEXACT), _exp2),
+    (rule("log2", on=INEXACT), _log2),
+    (native("chlo.square", on=NUMBERS), lambda x: x * x),
+]
+for _register, _function in _COMPOSED:
+    _register(functools.partial(_composed, _function))
 
 
 def total_order_key(x: Expr) -> Expr:
@@ -63,7 +137,7 @@ def total_order_key(x: Expr) -> Expr:
     return bits ^ (bits >> x.dtype.bits - 1 & bits.dtype.limits[1])
 
 
-@rule("compare")
+@native("compare")
 def _compare(op: Operation) -> Value:
     key = total_order_key if op.attrs.get("compare_type") == "TOTALORDER" else lambda x: x
     return build.elementwise(
@@ -71,13 +145,66 @@ def _compare(op: Operation) -> Value:
     )
 
 
-@rule("convert")
+@native("convert")
 def _convert(op: Operation) -> Value:
     return build.convert(op.inputs[0], op.dtype)
 
 
-@rule("bitcast_convert")
+@rule("map")
+def _map(op: Operation) -> Value:
+    body = scalar_function(op.regions[0])
+    return build.elementwise(lambda *elements: call(body, elements)[0], *op.inputs)
+
+
+@native("bitcast_convert")
 def _bitcast_convert(op: Operation) -> Value:
-    if op.inputs[0].dtype.bits != op.dtype.bits:
-        raise Unsupported("it changes the element's width")
-    return build.elementwise(lambda x: x.bitcast(op.dtype), *op.inputs)
+    """Between widths, the narrow elements lie along a last dimension, least significant first."""
+    x, dtype = op.inputs[0], op.dtype
+    if x.dtype is dtype:
+        return x
+    if x.dtype.kind == "complex":
+        parts = [build.reshape(build.elementwise(part, x), (*x.shape, 1)) for part in (real, imag)]
+        x = build.concatenate(parts, x.rank)
+    if dtype.kind != "complex":
+        return _with_bits_of(x, dtype, op.shape)
+    pairs = _with_bits_of(x, dtypes.part_of(dtype), (*op.shape, 2))
+    return build.elementwise(make_complex, *build.columns(pairs))
+
+
+def _with_bits_of(x: Value, dtype: DType, shape: dtypes.Shape) -> Value:
+    if x.dtype.bits == dtype.bits:
+        return build.reshape(build.elementwise(lambda element: element.bitcast(dtype), x), shape)
+    narrow, wide = (dtypes.unsigned(bits) for bits in sorted((x.dtype.bits, dtype.bits)))
+    ratio = wide.bits // narrow.bits
+    if x.dtype.bits > dtype.bits:
+        pieces = (x.size, ratio)
+        shift = (axes(pieces)[1] * narrow.bits).to(wide)
+        piece = (arg(0, x.dtype).bitcast(wide) >> shift & narrow.limits[1]).to(narrow).bitcast(dtype)
+        repeated = build.broadcast(build.reshape(x, (x.size,)), pieces, [0])
+        return build.reshape(build.generate(pieces, piece, [repeated]), shape)
+
+    def joined(*elements: Expr) -> Expr:
+        shifted: Sequence[Expr] = [
+            e.bitcast(narrow).to(wide) << k * narrow.bits for k, e in enumerate(elements)
+        ]
+        return functools.reduce(Expr.__or__, shifted).bitcast(dtype)
+
+    return build.elementwise(joined, *build.columns(build.reshape(x, (*shape, ratio))))
+
+
+@rule("reduce_precision", on=FLOATS)
+def _reduce_precision(op: Operation) -> Value:
+    """Rounds to nearest even; what the narrower exponent cannot hold becomes infinity or zero."""
+    dtype = op.dtype if op.dtype.bits >= 16 else F32
+    info = ml_dtypes.finfo(dtype.numpy)
+    mantissa, exponent = int(info.nmant), int(info.nexp)
+    x = arg(0, op.dtype).to(dtype)
+    bits = x.bitcast(dtypes.unsigned(dtype.bits))
+    if (dropped := mantissa - op["mantissa_bits"]) > 0:
+        bits = bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1) >> dropped << dropped
+    if op["exponent_bits"] < exponent:
+        infinity, zero = (1 << exponent) - 1 << mantissa, bits & 1 << dtype.bits - 1
+        bias, reach = (1 << exponent - 1) - 1, (1 << op["exponent_bits"] - 1) - 1
+        in_range = select(bits & infinity <= bias - reach << mantissa, zero, bits)
+        bits = select(bits & infinity > bias + reach << mantissa, zero | infinity, in_range)
+    return build.generate(op.shape, select(x.ne(x), x, bits.bitcast(dtype)).to(op.dtype), op.inputs)

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xpujax.lowering import build, ops
-from xpujax.lowering.expand.registry import Operation, rule, scalar_function
+from xpujax.lowering.expand.registry import Operation, native, scalar_function
 from xpujax.lowering.graph import Value
 from xpujax.lowering.rewrite import emit
 from xpujax.runtime.dtypes import Shape
 from xpujax.runtime.expr import ZERO, Expr, all_of, clamp, const
 
 
-@rule("dynamic_slice")
+@native("dynamic_slice")
 def _dynamic_slice(op: Operation) -> Value:
     return build.dynamic_slice(op.inputs[0], op.inputs[1:], op.shape)
 
 
-@rule("dynamic_update_slice")
+@native("dynamic_update_slice")
 def _dynamic_update_slice(op: Operation) -> Value:
     return build.dynamic_update(op.inputs[0], op.inputs[1], op.inputs[2:])
 
@@ -68,7 +68,7 @@ class _Windows:
         return all_of((start >= 0) & (start <= self.last_start[d]) for d, start in self.starts.items())
 
 
-@rule("gather")
+@native("gather")
 def _gather(op: Operation) -> Value:
     operand, indices = op.inputs
     if operand.size == 0:
@@ -87,7 +87,7 @@ def _gather(op: Operation) -> Value:
     return build.view(operand, op.shape, windows.coordinates(), windows.indices)
 
 
-@rule("scatter")
+@native("scatter")
 def _scatter(op: Operation) -> Sequence[Value]:
     count = len(op.types)
     operands, indices, updates = op.inputs[:count], op.inputs[count], op.inputs[count + 1 :]

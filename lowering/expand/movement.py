@@ -3,41 +3,41 @@
 from __future__ import annotations
 
 from xpujax.lowering import build
-from xpujax.lowering.expand.registry import Operation, rule
+from xpujax.lowering.expand.registry import Operation, native, rule
 from xpujax.lowering.graph import Value
 
 
-@rule("constant")
+@native("constant")
 def _constant(op: Operation) -> Value:
     return build.constant(op["value"])
 
 
-@rule("iota")
+@native("iota")
 def _iota(op: Operation) -> Value:
     return build.iota(op.shape, op["iota_dimension"], op.dtype)
 
 
-@rule("broadcast_in_dim")
+@native("broadcast_in_dim")
 def _broadcast_in_dim(op: Operation) -> Value:
     return build.broadcast(op.inputs[0], op.shape, op["broadcast_dimensions"])
 
 
-@rule("reshape")
+@native("reshape")
 def _reshape(op: Operation) -> Value:
     return build.reshape(op.inputs[0], op.shape)
 
 
-@rule("transpose")
+@native("transpose")
 def _transpose(op: Operation) -> Value:
     return build.transpose(op.inputs[0], op["permutation"])
 
 
-@rule("reverse")
+@native("reverse")
 def _reverse(op: Operation) -> Value:
     return build.reverse(op.inputs[0], op["dimensions"])
 
 
-@rule("slice")
+@native("slice")
 def _slice(op: Operation) -> Value:
     return build.strided(op.inputs[0], op["start_indices"], op.shape, op["strides"])
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from xpujax.lowering import build, ops
-from xpujax.lowering.expand.registry import Operation, rule, scalar_function
+from xpujax.lowering.expand.registry import Operation, native, rule, scalar_function
 from xpujax.lowering.expand.windows import Window, padded, read_windows
 from xpujax.lowering.graph import Value
 from xpujax.lowering.ops import axes
@@ -62,7 +62,7 @@ def _reduce_over(over: Sequence[int]) -> Folder:
     return lambda inputs, init, combine, ordered: build.reduce(inputs, init, over, combine, ordered)
 
 
-@rule("reduce")
+@native("reduce")
 def _reduce(op: Operation) -> Sequence[Value]:
     return _fold(*_operands(op), _reduce_over(op["dimensions"]))
 

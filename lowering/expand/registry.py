@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from xpujax.lowering import ops
 from xpujax.lowering.graph import Graph, Type, Value
+from xpujax.runtime.chip import Chip
 from xpujax.runtime.dtypes import DType, Shape
-from xpujax.runtime.expr import Expr, arg
+from xpujax.runtime.expr import Expr, arg, select
 from xpujax.runtime.walk import call
+
+BOOLEANS, SIGNED, FLOATS, COMPLEX = (frozenset([kind]) for kind in ("bool", "int", "float", "complex"))
+INTEGERS, INEXACT = SIGNED | {"uint"}, FLOATS | COMPLEX
+NUMBERS = INTEGERS | INEXACT
+ANY = BOOLEANS | NUMBERS
 
 
 class Unsupported(Exception):
     """Raised by a rule, with the reason. All are gathered into one `CompileError`."""
+
+
+class NoKernel(Unsupported):
+    """The chip cannot run this use of the op, but the host can."""
+
+
+class How(enum.Enum):
+    NATIVE = "native"  # one core op, around which there are only views and conversions
+    EXPANDED = "expanded"
+    HOST = "host"
 
 
 @dataclass(frozen=True)
@@ -26,8 +43,11 @@ class Operation:
     inputs: tuple[Value, ...]
     regions: tuple[Graph, ...]
     types: Sequence[Type]
+    chip: Chip
 
     def __getitem__(self, attribute: str) -> Any:
+        if attribute not in self.attrs:
+            raise Unsupported(f"it lacks the attribute {attribute}")
         return self.attrs[attribute]
 
     @property
@@ -39,18 +59,38 @@ class Operation:
         return self.types[0][1]
 
 
-Rule = Callable[[Operation], Value | Sequence[Value]]
+Expansion = Callable[[Operation], Value | Sequence[Value]]
+_E = TypeVar("_E", bound=Expansion)
+
+
+@dataclass(frozen=True)
+class Rule:
+    expand: Expansion
+    how: How
+    kinds: frozenset[str]  # the kinds of element that it is applied to
+
+    def support(self, dtype: DType) -> How | None:
+        if dtype.kind not in self.kinds:
+            return None
+        return How.EXPANDED if dtype.kind == "complex" and self.how is How.NATIVE else self.how
+
 
 # By op name, without "stablehlo."; a custom call goes by "@" and its target.
 RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, function))
+def rule(*names: str, on: frozenset[str] = ANY, how: How = How.EXPANDED) -> Callable[[_E], _E]:
+    def register(function: _E) -> _E:
+        for name in names:
+            assert name not in RULES, f"{name} has two rules"
+            RULES[name] = Rule(function, how, on)
         return function
 
     return register
+
+
+def native(*names: str, on: frozenset[str] = ANY) -> Callable[[_E], _E]:
+    return rule(*names, on=on, how=How.NATIVE)
 
 
 def scalar_function(region: Graph) -> tuple[Expr, ...]:
@@ -58,17 +98,26 @@ def scalar_function(region: Graph) -> tuple[Expr, ...]:
     known = {param: arg(position, param.dtype) for position, param in enumerate(region.params)}
 
     def expr_of(value: Value) -> Expr:
-        if value not in known:
-            node = value.node
-            if not node or value.size != 1 or not isinstance(node.op, ops.Map | ops.View | ops.Barrier):
-                raise Unsupported("its region is not elementwise arithmetic on its own parameters")
-            if isinstance(node.op, ops.Map):
-                known[value] = call([node.op.expr], [expr_of(x) for x in node.inputs])[0]
-            else:
-                known[value] = expr_of(node.inputs[node.outputs.index(value)])
+        if value in known:
+            return known[value]
+        if not value.node or value.size != 1 or region.has_effects:
+            raise NoKernel("its region is not arithmetic on its own scalar parameters")
+        inputs, position = value.node.inputs, value.node.outputs.index(value)
+        match value.op:
+            case ops.Map(expr=expr):
+                known[value] = call([expr], [expr_of(x) for x in inputs])[0]
+            case ops.View() | ops.Barrier():
+                known[value] = expr_of(inputs[position])
+            case ops.Case(regions=arms):
+                result = expr_of(arms[-1].results[position])
+                for number, arm in enumerate(arms[:-1]):
+                    result = select(expr_of(inputs[0]).eq(number), expr_of(arm.results[position]), result)
+                known[value] = result
+            case _:
+                raise NoKernel("its region is not arithmetic on its own scalar parameters")
         return known[value]
 
-    for node in region.nodes:  # in order, so that the recursion stays shallow
-        if isinstance(node.op, ops.Map) and all(x in known for x in node.inputs) and node.output.size == 1:
-            expr_of(node.output)
+    for step in region.nodes:  # in order, so that the recursion stays shallow
+        if isinstance(step.op, ops.Map) and all(x in known for x in step.inputs) and step.output.size == 1:
+            expr_of(step.output)
     return tuple(map(expr_of, region.results))

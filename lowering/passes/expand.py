@@ -5,33 +5,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xpujax.lowering import build
-from xpujax.lowering.expand.registry import RULES, Operation, Unsupported
+from xpujax.lowering.expand.registry import ANY, RULES, NoKernel, Operation, Unsupported
 from xpujax.lowering.graph import Graph, Node, Value
 from xpujax.lowering.ops import Hlo
+from xpujax.lowering.passes.host_steps import to_host
 from xpujax.lowering.rewrite import rewrite
+from xpujax.runtime.chip import Chip
 from xpujax.runtime.errors import CompileError
 
 
-def expand(graph: Graph) -> Graph:
+def expand(graph: Graph, chip: Chip) -> Graph:
     problems: dict[str, None] = {}
 
     def apply_rule(node: Node) -> Sequence[Value] | None:
-        op = node.op
-        if not isinstance(op, Hlo):
+        if not isinstance(node.op, Hlo):
             return None
-        if not op.has_effects and all(0 in value.shape for value in node.outputs):
-            return [build.empty(*value.type) for value in node.outputs]
-        name = f"@{op.attrs['call_target_name']}" if op.name == "custom_call" else op.name
         try:
-            if name not in RULES:
-                raise Unsupported("the chip has no kernel for it")
-            if any(value.dtype.kind == "complex" for value in node.inputs + node.outputs):
-                raise Unsupported("it works on complex numbers")
-            outputs = RULES[name](Operation(name, op.attrs, node.inputs, op.regions, node.types))
+            return _expanded(node, node.op, chip)
         except Unsupported as reason:
-            problems[f"  {node.source}: {name}: {reason}"] = None
+            problems[f"  {node.source}: {node.op.name}: {reason}"] = None
             return [build.empty(*value.type) for value in node.outputs]
-        return [outputs] if isinstance(outputs, Value) else outputs
 
     expanded = rewrite(graph, apply_rule)
     if problems:
@@ -39,3 +32,21 @@ def expand(graph: Graph) -> Graph:
             "\n".join([f"cannot compile {len(problems)} op{'s' * (len(problems) > 1)}:", *problems])
         )
     return expanded
+
+
+def _expanded(node: Node, op: Hlo, chip: Chip) -> Sequence[Value]:
+    rule = RULES.get(op.name)
+    if rule is None:
+        raise Unsupported("the chip has no kernel for it")
+    if not op.has_effects and all(0 in value.shape for value in node.outputs):
+        return [build.empty(*value.type) for value in node.outputs]
+    if rule.kinds != ANY and not any(rule.support(x.dtype) for x in node.inputs + node.outputs):
+        raise Unsupported(f"it is not defined for {node.output.dtype}")
+    try:
+        outputs = rule.expand(Operation(op.name, op.attrs, node.inputs, op.regions, node.types, chip))
+    except NoKernel as reason:
+        return to_host(node, op, str(reason))
+    results = [outputs] if isinstance(outputs, Value) else outputs
+    if [x.type for x in results] != node.types:
+        raise Unsupported(f"it gives {list(results)}, but is declared to give {list(node.outputs)}")
+    return results

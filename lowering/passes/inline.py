@@ -9,6 +9,8 @@ from xpujax.lowering.ops import Hlo
 from xpujax.lowering.rewrite import current_block, region
 from xpujax.runtime.source import UNKNOWN, Source
 
+CALLS = ("func.call", "composite")
+
 
 def inline(graph: Graph) -> Graph:
     return _copy_region(graph, {}, UNKNOWN)
@@ -27,7 +29,7 @@ def _copy(
     nodes = current_block().nodes
     for old in graph.nodes:
         inputs, source = [copies[value] for value in old.inputs], old.source.called_from(caller)
-        if isinstance(old.op, Hlo) and old.op.name == "call":
+        if isinstance(old.op, Hlo) and old.op.name in CALLS:
             outputs: Sequence[Value] = _copy(old.op.regions[0], inputs, {}, source)
         else:
             op = old.op.map_regions(lambda inner: _copy_region(inner, copies, caller))

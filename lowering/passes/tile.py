@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from xpujax.lowering import ops
 from xpujax.lowering.emit.cluster import emit_cluster
 from xpujax.lowering.emit.matrix import emit_matrix
+from xpujax.lowering.emit.sort import emit_sort
 from xpujax.lowering.emit.top_k import emit_top_k
 from xpujax.lowering.graph import Graph, Node, Value
 from xpujax.lowering.rewrite import emit, rewrite
@@ -37,6 +38,8 @@ def tile(graph: Graph, chip: Chip) -> Graph:
                 call = ops.KernelCall(
                     kernel, (node.source,), notes=(("tiling", "a row for each core, streamed"),)
                 )
+            case ops.Sort():
+                return _sort(node, op, chip)
             case ops.KernelCall():
                 call = op
             case _:
@@ -45,6 +48,16 @@ def tile(graph: Graph, chip: Chip) -> Graph:
         return emit(call, node.inputs, node.types)
 
     return rewrite(graph, to_kernel)
+
+
+def _sort(node: Node, sort: ops.Sort, chip: Chip) -> Sequence[Value]:
+    values = node.inputs
+    kernels = emit_sort(sort.before, values[0].shape[-1], kernel_params(values, values), chip)
+    for number, kernel in enumerate(kernels):
+        check_capacity(kernel, chip, node.label, (node.source,))
+        why = "merges pairs of sorted runs" if number else "sorts runs that fit in local memory"
+        values = emit(ops.KernelCall(kernel, (node.source,), notes=(("tiling", why),)), values, node.types)
+    return values
 
 
 def kernel_params(inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[Buffer, ...]:

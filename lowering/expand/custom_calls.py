@@ -1,0 +1,43 @@
+"""Custom calls: those that JAX emits as annotations, and those whose rule is Python code of this process."""
+
+from __future__ import annotations
+
+import uuid
+import weakref
+from collections.abc import Sequence
+
+from xpujax.lowering import build
+from xpujax.lowering.expand.registry import Expansion, How, Operation, Unsupported, native, rule
+from xpujax.lowering.graph import Value
+
+TARGET = "xpujax.call"
+
+
+class Handle:
+    """Lets a module name an expansion by `key`, for as long as the handle lives."""
+
+    def __init__(self, expand: Expansion) -> None:
+        self.expand = expand
+        self.key = uuid.uuid4().hex  # a module from another process must not find the wrong one
+        _handles[self.key] = self
+
+
+_handles: weakref.WeakValueDictionary[str, Handle] = weakref.WeakValueDictionary()
+
+
+@rule(f"@{TARGET}", how=How.HOST)
+def _python_rule(op: Operation) -> Value | Sequence[Value]:
+    handle = _handles.get(op["backend_config"].rpartition(" ")[2])
+    if handle is None:
+        raise Unsupported("it calls Python code that is gone, or belongs to another process")
+    return handle.expand(op)
+
+
+@native("@Sharding", "@LayoutConstraint", "@annotate_device_placement")
+def _annotation(op: Operation) -> Sequence[Value]:
+    return op.inputs
+
+
+@native("@AllocateBuffer")
+def _allocate(op: Operation) -> Value:
+    return build.full(op.shape, 0, op.dtype)

@@ -1,0 +1,51 @@
+"""Running single ops on the host's CPU, through XLA."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.backend import get_compile_options
+
+from xpujax.runtime.dtypes import Array
+
+HostFunction = Callable[..., Sequence[Array]]
+
+
+def _cpu() -> Any:
+    return jax.local_devices(backend="cpu")[0]
+
+
+@contextlib.contextmanager
+def cpu_context() -> Iterator[None]:
+    """JAX code inside runs at once and on the CPU, whatever the default device and the current trace."""
+    with jax.core.eval_context(), jax.default_device(_cpu()):
+        yield
+
+
+def jitted_on_cpu(function: Callable[..., Any]) -> HostFunction:
+    jitted = jax.jit(function)
+
+    def run(*arrays: Array) -> list[Array]:
+        with cpu_context(), jax.enable_x64(True):
+            return [np.asarray(x) for x in jax.tree.leaves(jitted(*jax.device_put(arrays, _cpu())))]
+
+    return run
+
+
+def module_on_cpu(text: Callable[[], str]) -> HostFunction:
+    """A StableHLO module as a function. It is written and compiled when it first runs."""
+
+    @functools.cache
+    def executable() -> Any:
+        return _cpu().client.compile_and_load(text(), [_cpu()], get_compile_options(1, 1))
+
+    def run(*arrays: Array) -> list[Array]:
+        with cpu_context(), jax.enable_x64(True):
+            return [np.asarray(x) for x in executable().execute(jax.device_put(list(arrays), _cpu()))]
+
+    return run
