@@ -257,7 +257,13 @@ def total(x: Value, over: Sequence[int]) -> Value:
 
 
 def contract(
-    left: Value, left_axes: Sequence[int], right: Value, right_axes: Sequence[int], dtype: DType, shape: Shape
+    left: Value,
+    left_axes: Sequence[int],
+    right: Value,
+    right_axes: Sequence[int],
+    dtype: DType,
+    shape: Shape,
+    mode: str = "",
 ) -> Value:
     """A `Dot` (which see) that gives `dtype`, summed in at least 32 bits and rounded once."""
     if left.size == 0 or right.size == 0:
@@ -265,7 +271,7 @@ def contract(
     involved = (left.dtype, right.dtype, dtype)
     bits = max(32, *(each.bits for each in involved))
     summed = dtypes.named(f"f{bits}") if any(each.is_float for each in involved) else dtypes.signed(bits)
-    product = emit(ops.Dot(tuple(left_axes), tuple(right_axes)), (left, right), [(summed, shape)])[0]
+    product = emit(ops.Dot(tuple(left_axes), tuple(right_axes), mode), (left, right), [(summed, shape)])[0]
     return convert(product, dtype)
 
 

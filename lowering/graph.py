@@ -20,6 +20,7 @@ class Value:
     dtype: DType
     shape: Shape
     node: Node | None = None  # None for a parameter
+    names: tuple[object, ...] = ()  # given by `compare`, which looks for them on the program's tensors
 
     @property
     def type(self) -> Type:
@@ -43,6 +44,12 @@ class Value:
 
     def __repr__(self) -> str:
         return type_text(self.dtype, self.shape)
+
+
+def pass_on_names(old: Iterable[Value], new: Iterable[Value]) -> None:
+    for replaced, value in zip(old, new, strict=True):
+        if replaced.names:
+            value.names = tuple(dict.fromkeys(value.names + replaced.names))
 
 
 @dataclass(frozen=True)

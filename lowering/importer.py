@@ -73,8 +73,10 @@ def parse(text: str | bytes) -> Any:
         raise CompileError(f"malformed StableHLO: {error}") from None
 
 
-def module_text(module: Any) -> str:
-    return str(module.operation.get_asm(large_elements_limit=64))
+def module_text(module: Any, complete: bool = False) -> str:
+    """Only a `complete` text has the source lines and the large constants."""
+    limit = None if complete else 64
+    return str(module.operation.get_asm(large_elements_limit=limit, enable_debug_info=complete))
 
 
 def import_module(module: Any, has_rule: Container[str]) -> Module:
@@ -138,10 +140,17 @@ def _functions(module: Any) -> dict[str, Any]:
     }
 
 
+def _optional(operation: Any, attribute: str) -> Any:
+    try:
+        return operation.attributes[attribute]
+    except KeyError:
+        return ()
+
+
 def _callees(operation: Any) -> list[str]:
     attributes = operation.attributes
     named = [attributes[key] for key in ("callee", "decomposition") if key in attributes]
-    listed = attributes["called_computations"] if "called_computations" in attributes else ()
+    listed = _optional(operation, "called_computations")
     return [symbol.value for symbol in (*named, *listed)]
 
 
@@ -206,7 +215,7 @@ class _Importer:
             raise CompileError("\n".join(["cannot compile this program:", *lines]))
         main = self.functions[name]
         arguments = list(main.regions[0].blocks[0].arguments)
-        marks = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else ()
+        marks = _optional(main, "arg_attrs")
         marked = {k for k, attrs in enumerate(marks) if any(mark in attrs for mark in _DONATION_MARKS)}
         owners = [k for k, argument in enumerate(arguments) for _ in self.values[argument]]
         title = self.module.attributes["sym_name"].value if "sym_name" in self.module.attributes else name

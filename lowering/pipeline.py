@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from xpujax.lowering.diff import diff_text
 from xpujax.lowering.graph import Graph
 from xpujax.lowering.graph_text import graph_text
 from xpujax.lowering.graph_verify import verify_graph
@@ -22,6 +22,7 @@ from xpujax.lowering.passes.fuse import fuse
 from xpujax.lowering.passes.host_steps import black_list, check_fallbacks
 from xpujax.lowering.passes.inline import inline
 from xpujax.lowering.passes.loops import count_trips, drop_invariants
+from xpujax.lowering.passes.matmul_modes import matmul_modes
 from xpujax.lowering.passes.place import place
 from xpujax.lowering.passes.simplify import simplify
 from xpujax.lowering.passes.split_reductions import split_reductions
@@ -41,6 +42,7 @@ def _passes(module: Module, options: Options) -> list[tuple[str, Callable[[Any],
     return [
         ("inline", inline),
         ("black-list", partial(black_list, listed=options.black_list)),
+        ("matmul-modes", partial(matmul_modes, options=options)),
         ("expand", partial(expand, chip=chip)),
         ("drop-invariants", drop_invariants),
         ("fold", fold),
@@ -72,10 +74,7 @@ class Pass:
 
     def diff(self) -> str:
         """A unified diff of what the pass changed."""
-        before, after = graph_text(self.before).splitlines(), self.as_text().splitlines()
-        return "\n".join(
-            difflib.unified_diff(before, after, f"before {self.name}", f"after {self.name}", lineterm="")
-        )
+        return diff_text(graph_text(self.before), self.as_text(), self.name)
 
     def __repr__(self) -> str:
         return f"<pass {self.name}: {self.seconds * 1e3:.1f} ms>"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from xpujax.lowering.graph import Graph, Node, Op, Type, Value
+from xpujax.lowering.graph import Graph, Node, Op, Type, Value, pass_on_names
 from xpujax.runtime.source import UNKNOWN, Source
 
 # Gives the values that replace a node's outputs, having emitted what computes them, or None to keep it.
@@ -84,6 +84,7 @@ def rewrite(
                 outputs = node.outputs
             if outputs is not old.outputs:
                 new.update(zip(old.outputs, outputs, strict=True))
+                pass_on_names(old.outputs, outputs)
     return Graph(graph.params, tuple(block.nodes), tuple([new.get(value, value) for value in graph.results]))
 
 

@@ -20,13 +20,13 @@ def _dot_general(op: Operation) -> Value:
         known |= {d: rank + k for k, d in enumerate(numbers[f"{side}_contracting_dimensions"])}
         return [known[d] if d in known else next(free_axes) for d in range(x.rank)]
 
-    left, right = op.inputs
-    return build.contract(left, axes_of(left, "lhs"), right, axes_of(right, "rhs"), op.dtype, op.shape)
+    (left, right), mode = op.inputs, op.attrs.get("mode", "")
+    return build.contract(left, axes_of(left, "lhs"), right, axes_of(right, "rhs"), op.dtype, op.shape, mode)
 
 
 @native("convolution")
 def _convolution(op: Operation) -> Value:
-    """out[g, b, places..., o] is the sum of image[g, b, places..., taps..., c] * weights[g, taps..., c, o]."""
+    """out[g, b, places..., o] sums image[g, b, places..., taps..., c] * weights[g, taps..., c, o]."""
     image, weights = op.inputs
     if image.size == 0 or weights.size == 0:
         return build.full(op.shape, 0, op.dtype)
@@ -68,9 +68,9 @@ def _convolution(op: Operation) -> Value:
     filters = build.view(weights, shape, [at[d] for d in range(weights.rank)])
 
     summed = range(rank + 3, 2 * rank + 4)
-    shape = (groups, batch, *placements, features)
+    shape, mode = (groups, batch, *placements, features), op.attrs.get("mode", "")
     grouped = build.contract(
-        patches, [*range(rank + 2), *summed], filters, [0, *summed, rank + 2], op.dtype, shape
+        patches, [*range(rank + 2), *summed], filters, [0, *summed, rank + 2], op.dtype, shape, mode
     )
     position = axes(op.shape)
     b, feature = position[numbers["output_batch_dimension"]], position[numbers["output_feature_dimension"]]

@@ -23,7 +23,7 @@ def _dynamic_update_slice(op: Operation) -> Value:
 
 
 class _Windows:
-    """What gather and scatter share: a tensor of `shape` whose elements each belong in a window of `operand`."""
+    """What gather and scatter share: a tensor of `shape` whose elements lie in windows of `operand`."""
 
     def __init__(
         self,

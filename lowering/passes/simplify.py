@@ -9,6 +9,7 @@ from xpujax.lowering import build, ops
 from xpujax.lowering.graph import Graph, Node, Value
 from xpujax.lowering.rewrite import rewrite
 from xpujax.runtime.expr import Expr
+from xpujax.runtime.tf32 import cut_to_tf32
 from xpujax.runtime.walk import postorder, substitute_all
 
 _LARGEST_INDEX_MAP = 64  # subexpressions; keeps a long chain of reshapes from growing without end
@@ -54,6 +55,8 @@ def _thin_dot(node: Node, dot: ops.Dot) -> Sequence[Value] | None:
         return None
     shape = tuple(extents[a] for a in sorted(extents))
     factors = build.broadcast(left, shape, dot.left), build.broadcast(right, shape, dot.right)
-    return [
-        build.total(build.elementwise(lambda x, y: x.to(result.dtype) * y.to(result.dtype), *factors), summed)
-    ]
+
+    def read(x: Expr) -> Expr:
+        return (cut_to_tf32(x) if dot.mode == "tf32" else x).to(result.dtype)
+
+    return [build.total(build.elementwise(lambda x, y: read(x) * read(y), *factors), summed)]
