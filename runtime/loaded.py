@@ -1,34 +1,116 @@
-"""A program, with each translation of it that a run has asked for."""
+"""A program, with each translation of it that a run has asked for. Every run starts here."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
-from xpujax.runtime.dtypes import Array
-from xpujax.runtime.executor import Executor
+from xpujax.runtime import profile
+from xpujax.runtime.cost.report import Report, Tally, build_report
+from xpujax.runtime.cost.trips import Choices, assumed_order
+from xpujax.runtime.debug.log import Log, debug_stream
+from xpujax.runtime.debug.nan import NanCheck
+from xpujax.runtime.debug.watch import Watch, Watcher, operands_of
+from xpujax.runtime.executor import Executor, Observer, Run
 from xpujax.runtime.native.host import host
 from xpujax.runtime.native.kernel import translate
 from xpujax.runtime.options import Options
-from xpujax.runtime.program import Program
+from xpujax.runtime.placeholder import Placeholder
+from xpujax.runtime.program import Branch, HostStep, Launch, Loop, Program, Step, walk
+from xpujax.runtime.source import UNKNOWN, caller_source
 
 
 class LoadedProgram:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    """`lowered` is whatever made the program; reports pass it on to the viewer.
+
+    An `eager` op is compiled once for all the lines that use it, so each run takes its caller's line.
+    """
+
+    def __init__(self, program: Program, lowered: object = None, eager: bool = False) -> None:
+        self.program, self.lowered, self.eager = program, lowered, eager
         self._executors: dict[str, Executor] = {}
+        self._decided_by_data = _decided_by_data(program)
 
     def executor(self, options: Options) -> Executor:
         if options.host_cpu not in self._executors:
             self._executors[options.host_cpu] = Executor(self.program, options.host_cpu)
         return self._executors[options.host_cpu]
 
-    def run(self, arguments: Sequence[Array], options: Options) -> list[Array]:
-        """`arguments` are contiguous and of the program's types. Donated ones are overwritten."""
-        return self.executor(options)(arguments, options.threads)
+    def run(
+        self,
+        arguments: Sequence[Any],
+        options: Options,
+        held_by_others: int = 0,
+        observers: Sequence[Observer] = (),
+    ) -> list[Any]:
+        """`arguments` are contiguous arrays of the program's types. Donated ones are overwritten.
+
+        A skip-run ignores them and gives placeholders. `held_by_others` is the global memory that other
+        arrays take, for the profile's peak.
+        """
+        if options.is_plain and not profile.open_profiles:
+            return self.executor(options)(arguments, options.threads, observers)
+        caller, choices = caller_source() if self.eager else UNKNOWN, None
+        with contextlib.ExitStack() as stack:
+            watchers: list[Watcher] = []
+            if options.debug_level:
+                stream = stack.enter_context(debug_stream(options))
+                watchers.append(Log(self.program, options, caller, stream))
+            if options.skip_run:
+                results = self._skip(options, watchers)
+            else:
+                if options.check_nan or options.check_inf:
+                    watchers.append(NanCheck(self.program, options, caller))
+                counter = _ChoiceCounter(self._decided_by_data)
+                executor = self.executor(options)
+                watch = [Watch(self.program, executor.program, watchers)] if watchers else []
+                results = executor(arguments, options.threads, [*watch, *observers, counter])
+                choices = counter.choices
+        profile.record(Tally(self.program, self.lowered, 1, choices, caller, held_by_others))
+        return results
+
+    def _skip(self, options: Options, watchers: Sequence[Watcher]) -> list[Any]:
+        for watcher in watchers:
+            for step in assumed_order(self.program.steps, self.program.chip):
+                operands = operands_of(step)
+                watcher.before(step, operands)
+                watcher.after(step, operands)
+        return [Placeholder(tensor.shape, tensor.dtype.numpy, options) for tensor in self.program.results]
+
+    def report(self) -> Report:
+        """One run, as a skip-run would count it."""
+        return build_report([Tally(self.program, self.lowered)], self.program.chip)
 
     def llvm_text(self, options: Options) -> str:
         first_launches = {launch.kernel: launch for launch in reversed(self.program.launches)}
         return "\n\n".join(
-            f"; {launch.name}  # {launch.source.short()}\n{translate(kernel, host(options.host_cpu)).function.text()}"
+            f"; {launch.name}  # {launch.source.short()}\n"
+            + translate(kernel, host(options.host_cpu)).function.text()
             for kernel, launch in reversed(first_launches.items())
         )
+
+
+def _decided_by_data(program: Program) -> list[Step]:
+    return [step for step in walk(program.steps) if isinstance(step, Loop | Branch)]
+
+
+class _ChoiceCounter:
+    """Reads the driver's counters at the end of a run, of the program or of a version with checks added."""
+
+    stepping = False
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = steps
+        self.choices: Choices = {}
+
+    def before(self, run: Run, step: Launch | HostStep) -> None:
+        pass
+
+    after = before
+
+    def finished(self, run: Run) -> None:
+        if self.steps:
+            counts = run.counts()
+            ran = _decided_by_data(run.program)
+            self.choices = {own: counts[step] for own, step in zip(self.steps, ran, strict=True)}

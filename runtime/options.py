@@ -7,12 +7,13 @@ import dataclasses
 import difflib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from xpujax.runtime.chip import Chip, load_chip
+from xpujax.runtime.debug.level import parse_level
 from xpujax.runtime.errors import OptionError
 
 _MAX_THREADS = 1024
@@ -42,6 +43,12 @@ def _path(value: Any) -> str | None:
     return None if value is None else os.path.expanduser(os.fspath(value).strip())
 
 
+def _folder(value: Any) -> str:
+    if not (path := _path(value)):
+        raise ValueError("expected the path of a folder")
+    return path
+
+
 def _names(value: Any) -> frozenset[str]:
     return frozenset(map(_word, value.split(",") if isinstance(value, str) else value)) - {""}
 
@@ -69,19 +76,33 @@ class Options:
     dump_to: str | None = _option("XPUJAX_DUMP_TO", _path, None)
     skip_run: bool = _option("XPUSIM_SKIP_RUN", _flag, False)
     sanitize: bool = _option("XPUJAX_SANITIZE", _flag, False)
+    debug_level: int = _option("XPUAPI_DEBUG", parse_level, 0)
+    debug_file: str | None = _option("XPUJAX_DEBUG_FILE", _path, None)
+    npy_dir: str = _option("XPUJAX_NPY_DIR", _folder, "npydump")
+    check_nan: bool = _option("XPUJAX_CHECK_NAN", _flag, False)
+    check_inf: bool = _option("XPUJAX_CHECK_INF", _flag, False)
     threads: int = _option("XPUJAX_THREADS", _threads, _CORES or 1)
     host_cpu: str = _option("XPUJAX_HOST_CPU", _word, "native")
     cache_dir: str | None = _option("XPUJAX_CACHE_DIR", _path, None)
 
     @functools.cached_property
-    def compile_key(self) -> tuple[Any, ...]:
-        """The options that a compiled program depends on."""
-        return self.chip, self.matmul, self.black_list, self.strict
+    def compile_key(self) -> Hashable:
+        """Stands for the options that a compiled program depends on, and is quick to hash."""
+        return _compile_keys.setdefault((self.chip, self.matmul, self.black_list, self.strict), object())
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether a run only has to compute."""
+        return not (self.skip_run or self.debug_level or self.check_nan or self.check_inf)
+
+    @functools.cached_property
+    def warned(self) -> set[str]:
+        """The warnings that are given once while these options are in force, and have been."""
+        return set()
 
 
+_compile_keys: dict[Hashable, object] = {}
 _FIELDS = {field.name: field.metadata for field in dataclasses.fields(Options)}
-_VARIABLES = [field["variable"] for field in _FIELDS.values()]
-_overrides: ContextVar[tuple[tuple[str, Any], ...]] = ContextVar("xpujax_options", default=())
 
 
 def _parse(name: str, value: Any, label: str) -> Any:
@@ -91,19 +112,54 @@ def _parse(name: str, value: Any, label: str) -> Any:
         raise OptionError(f"{label}={value!r}: {error}") from None
 
 
-@functools.lru_cache(64)
-def _resolve(environment: tuple[str | None, ...], overrides: tuple[tuple[str, Any], ...]) -> Options:
-    values = dict(overrides)
-    for (name, field), text in zip(_FIELDS.items(), environment, strict=True):
-        if name not in values:
-            values[name] = _parse(
-                name, text if text and text.strip() else field["default"], field["variable"]
-            )
-    return Options(**values)
+# Every call reads all the variables, and `os.environ.get` takes longer than a small kernel does.
+_environ: Any = os.environ
+_KEYS = [_environ.encodekey(field["variable"]) for field in _FIELDS.values()]
+_LEVEL_KEY = _environ.encodekey(_FIELDS["debug_level"]["variable"])
+_read = _environ._data.get
+
+# What `set_debug_level` was given, and what the variable held then.
+_set_level: tuple[int, object] | None = None
+
+
+class _Scope:
+    """One set of overrides, with the options that it last gave."""
+
+    def __init__(self, overrides: dict[str, Any]) -> None:
+        self.overrides = overrides
+        self.cached: tuple[object, Options] | None = None
+
+    def resolve(self) -> Options:
+        values = dict(self.overrides)
+        if _set_level and _set_level[1] == _read(_LEVEL_KEY):
+            values.setdefault("debug_level", _set_level[0])
+        for name, field in _FIELDS.items():
+            if name not in values:
+                text = _environ.get(field["variable"], "")
+                values[name] = _parse(name, text if text.strip() else field["default"], field["variable"])
+        return Options(**values)
+
+
+_scope = ContextVar("xpujax_options", default=_Scope({}))  # noqa: B039
 
 
 def current_options() -> Options:
-    return _resolve(tuple(map(os.environ.get, _VARIABLES)), _overrides.get())
+    scope, settings = _scope.get(), [_set_level, *map(_read, _KEYS)]
+    cached = scope.cached
+    if cached is None or cached[0] != settings:
+        cached = scope.cached = settings, scope.resolve()
+    return cached[1]
+
+
+def set_debug_level(level: int | str = 0) -> None:
+    """Sets the level in every thread, until XPUAPI_DEBUG changes. `options(debug_level=)` overrides it."""
+    global _set_level
+    _set_level = _parse("debug_level", level, "debug_level"), _read(_LEVEL_KEY)
+
+
+def get_debug_level() -> int:
+    """The level that the next launch from here will use."""
+    return current_options().debug_level
 
 
 @contextlib.contextmanager
@@ -116,8 +172,8 @@ def options(**changes: Any) -> Iterator[Options]:
             + (f"did you mean {close[0]}?" if close else f"there are {', '.join(_FIELDS)}")
         )
     parsed = {name: _parse(name, value, name) for name, value in changes.items()}
-    token = _overrides.set(tuple((dict(_overrides.get()) | parsed).items()))
+    token = _scope.set(_Scope(_scope.get().overrides | parsed))
     try:
         yield current_options()
     finally:
-        _overrides.reset(token)
+        _scope.reset(token)

@@ -18,8 +18,9 @@ from jax.interpreters import ad, batching, mlir
 from xpujax import jax_private
 from xpujax.lowering.importer import Module
 from xpujax.runtime.options import current_options
+from xpujax.runtime.placeholder import Placeholder
 from xpujax.runtime.source import Source
-from xpujax.stages import Executable, Lowered
+from xpujax.stages import Executable, Lowered, no_data
 
 
 def _is_key(aval: Any) -> bool:
@@ -78,14 +79,29 @@ class Computation:
         return self._executables[key]
 
     def run(self, arguments: Sequence[Any], executable: Executable | None = None) -> list[Any]:
-        """Runs on the chip, from anything that JAX takes as an array to `jax.Array`s."""
-        arrays = [
-            np.asarray(x, dtype) if dtype else x for x, dtype in zip(arguments, self._dtypes, strict=True)
-        ]
-        for k in self._special_in:
-            aval = self.in_avals[k]
-            arrays[k] = jax.random.key_data(arrays[k]) if _is_key(aval) else np.zeros(aval.shape, bool)
-        results = (executable or self.executable()).run(arrays)
+        """Runs on the chip, from anything that JAX takes as an array to `jax.Array`s, or placeholders."""
+        executable, options = executable or self.executable(), current_options()
+        if options.skip_run:
+            executable.loaded.run((), options)
+            return [
+                np.zeros(x.shape, x.dtype)
+                if _is_float0(x)
+                else Placeholder(x.shape, x.dtype, options, x.weak_type)
+                for x in self.out_avals
+            ]
+        try:
+            arrays = [
+                np.asarray(x, dtype) if dtype else x for x, dtype in zip(arguments, self._dtypes, strict=True)
+            ]
+            for k in self._special_in:
+                aval = self.in_avals[k]
+                arrays[k] = jax.random.key_data(arrays[k]) if _is_key(aval) else np.zeros(aval.shape, bool)
+        except (TypeError, ValueError):
+            for position, argument in enumerate(arguments, -len(self.consts)):
+                if isinstance(argument, jax.ShapeDtypeStruct | Placeholder):
+                    raise no_data(position, argument) from None
+            raise
+        results = executable.run(arrays)
         return [jax_private.adopt(result, aval) for result, aval in zip(results, self.out_avals, strict=True)]
 
     def derive(self, kind: Hashable, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from xpujax.lowering import importer
+from xpujax.lowering.dump import dump
 from xpujax.lowering.expand.registry import RULES
 from xpujax.lowering.pipeline import STAGES, Pass, run_passes
-from xpujax.runtime.dtypes import Array
+from xpujax.runtime.cost.report import Report
 from xpujax.runtime.loaded import LoadedProgram
 from xpujax.runtime.memory import aligned_copy
 from xpujax.runtime.options import Options, current_options
@@ -30,8 +31,8 @@ class Lowered:
         jaxpr: object = None,
         amend: Callable[[importer.Module], importer.Module] = lambda imported: imported,
     ) -> None:
-        self._module, self._jaxpr, self._amend = module, jaxpr, amend
-        self._options = options or current_options()
+        self.module, self.jaxpr, self._amend = module, jaxpr, amend
+        self.options = options or current_options()
         self._lock = threading.Lock()
         self._passes: list[Pass] | None = None
 
@@ -40,8 +41,11 @@ class Lowered:
         """Each pass as it ran, with its `name`, `seconds`, `as_text()` and `diff()`."""
         with self._lock:
             if self._passes is None:
-                imported = self._amend(importer.import_module(self._module, RULES))
-                self._passes = list(run_passes(imported, self._options))
+                imported = self._amend(importer.import_module(self.module, RULES))
+                passes = run_passes(imported, self.options)
+                if self.options.dump_to:
+                    passes = dump(self.options, imported.name, self.module, self.jaxpr, passes)
+                self._passes = list(passes)
             return self._passes
 
     @property
@@ -56,11 +60,11 @@ class Lowered:
         if name in STAGES:
             return next(each for each in self.passes if each.name == STAGES[name]).as_text()
         if name == "jaxpr":
-            if self._jaxpr is None:
+            if self.jaxpr is None:
                 raise ValueError("this program came as StableHLO, so it has no jaxpr")
-            return str(self._jaxpr)
+            return str(self.jaxpr)
         if name == "stablehlo":
-            return importer.module_text(self._module)
+            return importer.module_text(self.module)
         if name == "llvm":
             return LoadedProgram(self.program).llvm_text(current_options())
         raise ValueError(f"no stage {stage!r}; there are jaxpr, stablehlo, {', '.join(STAGES)} and llvm")
@@ -68,7 +72,11 @@ class Lowered:
     def compile(self) -> Executable:
         """Raises `OutOfMemoryError` if the program does not fit. Native code waits for the first run."""
         check_fits(self.program)
-        return Executable(LoadedProgram(self.program))
+        return Executable(LoadedProgram(self.program, self))
+
+    def report(self) -> Report:
+        """The report that `compile().report()` gives, even if the program does not fit."""
+        return LoadedProgram(self.program, self).report()
 
 
 class Executable:
@@ -80,26 +88,43 @@ class Executable:
     def __call__(self, *arguments: Any) -> Any:
         return self.run(arguments)
 
-    def run(self, arguments: Sequence[Any]) -> list[Array]:
-        program = self.loaded.program
+    def report(self) -> Report:
+        """What one call would launch, its estimated time and its peak memory. Nothing runs."""
+        return self.loaded.report()
+
+    def run(self, arguments: Sequence[Any]) -> list[Any]:
+        program, options = self.loaded.program, current_options()
         if len(arguments) != len(program.arguments):
             raise TypeError(f"{program.name} takes {len(program.arguments)} arguments, not {len(arguments)}")
         arrays = [
-            _checked(position, argument, tensor, position in program.donated)
+            _checked(position, argument, tensor, options.skip_run)
             for position, (argument, tensor) in enumerate(zip(arguments, program.arguments, strict=True))
         ]
-        return self.loaded.run(arrays, current_options())
+        # The caller's memory may be shared with other arrays, so the chip is given a copy to overwrite.
+        for position in () if options.skip_run else program.donated:
+            arrays[position] = aligned_copy(arrays[position])
+        return self.loaded.run(arrays, options)
 
 
-def _checked(position: int, argument: Any, tensor: Tensor, is_donated: bool) -> Array:
-    is_scalar = type(argument) in (bool, int, float, complex)
-    array = np.asarray(argument, tensor.dtype.numpy if is_scalar else None, order="C")
-    if array.dtype != tensor.dtype.numpy or array.shape != tensor.shape:
+def _checked(position: int, argument: Any, tensor: Tensor, skip_run: bool) -> Any:
+    if not (skip_run and hasattr(argument, "shape")):
+        is_scalar = type(argument) in (bool, int, float, complex)
+        array = np.asarray(argument, tensor.dtype.numpy if is_scalar else None, order="C")
+        if array.dtype == object and hasattr(argument, "shape"):
+            raise no_data(position, argument)
+        argument = array
+    if argument.dtype != tensor.dtype.numpy or argument.shape != tensor.shape:
         raise TypeError(
-            f"argument {position} is {array.dtype}{list(array.shape)}, but was compiled as {tensor}"
+            f"argument {position} is {argument.dtype}{list(argument.shape)}, but was compiled as {tensor}"
         )
-    # The caller's memory may be shared with other arrays, so the chip is given a copy to overwrite.
-    return aligned_copy(array) if is_donated else array
+    return argument
+
+
+def no_data(position: int, argument: Any) -> TypeError:
+    return TypeError(
+        f"argument {position} is a {type(argument).__name__}, which holds no data; "
+        "pass an array, or use lower() or options(skip_run=True)"
+    )
 
 
 def from_stablehlo(text: str | bytes) -> Lowered:

@@ -1,0 +1,94 @@
+"""Turns a launch's counts into time on the chip. docs/cost-model.md states the model."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xpujax.runtime.chip import Chip
+from xpujax.runtime.cost.counts import Counts, count
+from xpujax.runtime.isa import Engine, Kernel, Space
+from xpujax.runtime.program import HostStep, Launch
+
+LEVELS = ("global", "l3", "shared", "local")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One launch. `limits` is the time that each resource alone would take."""
+
+    seconds: float
+    bound: str
+    limits: Mapping[str, float]
+    bytes: Mapping[str, int]
+    transfers: int
+    vector_ops: int
+    vector_flops: int
+    matrix_flops: int
+    assumptions: tuple[tuple[int, str], ...]
+
+
+# By chip, and by which operands lie in L3.
+_estimates: weakref.WeakKeyDictionary[Kernel, dict[Chip, tuple[Counts, dict[tuple[bool, ...], Estimate]]]]
+_estimates = weakref.WeakKeyDictionary()
+
+
+def estimate(launch: Launch, chip: Chip) -> Estimate:
+    by_chip = _estimates.setdefault(launch.kernel, {})
+    counts, placed = by_chip.get(chip) or by_chip.setdefault(chip, (count(launch.kernel, chip), {}))
+    in_l3 = tuple([tensor.storage.in_l3 for tensor in launch.operands])
+    return placed.get(in_l3) or placed.setdefault(in_l3, _estimate(launch.kernel, counts, in_l3, chip))
+
+
+def _estimate(kernel: Kernel, counts: Counts, in_l3: tuple[bool, ...], chip: Chip) -> Estimate:
+    idle = np.zeros(kernel.clusters * kernel.cores)
+
+    def each(key: Any) -> Any:
+        return counts.amounts.get(key, idle)
+
+    def far(kind: str, level: bool) -> int:
+        return sum(counts.total((kind, k)) for k, placed in enumerate(in_l3) if placed == level)
+
+    # A matrix unit has a whole cluster's vector rate and local bandwidth.
+    width = chip.cores if kernel.engine is Engine.MATRIX else 1
+    products = [key for key in counts.amounts if isinstance(key, tuple) and key[0] == "padded"]
+    per_worker = {
+        "global memory": far("bursts", False) / chip.main.bandwidth,
+        "L3": far("bursts", True) / chip.l3.bandwidth,
+        "shared memory": each(("bytes", Space.SHARED)).reshape(kernel.clusters, -1).sum(1)
+        / chip.shared.bandwidth,
+        "local memory": each(("bytes", Space.LOCAL)) / (chip.local.bandwidth * width),
+        "DMA latency": (each("transfers") + each("barriers")) * chip.dma_latency_seconds,
+        "vector": (each("vector_cycles") / width + each("scalar_cycles")) / chip.clock_hz,
+        "matrix": sum(each(key) * chip.matrix_units / chip.matrix_rate(key[1]) for key in products),
+    }
+    limits = {name: float(np.max(seconds)) for name, seconds in per_worker.items()}
+    seconds = chip.launch_seconds + max(limits.values())
+    limits["launch"] = chip.launch_seconds
+    near = (counts.total(("bytes", space)) for space in (Space.SHARED, Space.LOCAL))
+    return Estimate(
+        seconds=seconds,
+        bound=max(limits, key=limits.__getitem__),
+        limits=limits,
+        bytes=dict(zip(LEVELS, (far("bytes", False), far("bytes", True), *near), strict=True)),
+        transfers=counts.total("transfers"),
+        vector_ops=counts.total("vector_ops"),
+        vector_flops=counts.total("vector_flops"),
+        matrix_flops=counts.total("matrix_flops"),
+        assumptions=counts.assumptions,
+    )
+
+
+def host_bytes(step: HostStep) -> int:
+    return sum(tensor.nbytes for tensor in step.inputs + step.outputs)
+
+
+def step_seconds(step: Launch | HostStep, chip: Chip) -> float:
+    """A host step costs its transfers; what the host takes to compute is not chip time."""
+    if isinstance(step, Launch):
+        return estimate(step, chip).seconds
+    return chip.launch_seconds + host_bytes(step) / chip.host_bandwidth

@@ -1,0 +1,1 @@
+"""What watches a run: the debug levels' output, and the check for NaNs."""

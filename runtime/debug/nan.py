@@ -1,0 +1,172 @@
+"""`check_nan`: stops at the first kernel that makes a NaN, and finds the op inside it that did.
+
+The kernel is run again on the same inputs, once for each of its ops, with every other op made to give 1
+where it would have made a NaN. The first op whose NaN still arrives is the culprit, so one that is
+masked before it is stored is never blamed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xpujax.runtime import isa
+from xpujax.runtime.debug.watch import Operand
+from xpujax.runtime.dtypes import I32, Array
+from xpujax.runtime.errors import SanitizerError
+from xpujax.runtime.executor import Executor
+from xpujax.runtime.expr import FALSE, Expr, const, select, var
+from xpujax.runtime.memory import aligned_copy
+from xpujax.runtime.options import Options
+from xpujax.runtime.program import HostStep, Launch, Program, Role, Storage, Tensor
+from xpujax.runtime.source import Source
+from xpujax.runtime.walk import transform, with_args
+
+
+class NumericsError(SanitizerError, FloatingPointError):
+    """A kernel stored a NaN or an infinity that its inputs did not hold."""
+
+
+@dataclass(frozen=True)
+class _Kind:
+    name: str
+    in_array: Callable[[Any], Any]
+    in_kernel: Callable[[Expr], Expr]
+
+
+_NAN = _Kind("a NaN", np.isnan, lambda x: x.ne(x))
+_INFINITY = _Kind("an infinity", np.isinf, lambda x: (x - x).ne(x - x) & x.eq(x))
+
+
+def _floats(operands: Sequence[Operand]) -> dict[int, Array]:
+    kinds = ("float", "complex")
+    return {k: x.data for k, x in enumerate(operands) if x.data is not None and x.tensor.dtype.kind in kinds}
+
+
+def _bits(array: Array) -> Array:
+    return array.reshape(-1).view(f"V{array.itemsize}")
+
+
+class NanCheck:
+    def __init__(self, program: Program, options: Options, caller: Source) -> None:
+        self.program, self.options, self.caller = program, options, caller
+        self.kinds = (_NAN, _INFINITY) if options.check_inf else (_NAN,)
+        self.previous: list[Operand] = []
+
+    def before(self, step: Launch | HostStep, operands: Sequence[Operand]) -> None:
+        """Keeps what the step will overwrite."""
+        written = {operand.tensor.storage for operand in operands if operand.is_written}
+        self.previous = [
+            dataclasses.replace(x, data=x.data.copy())
+            if x.data is not None and x.tensor.storage in written
+            else x
+            for x in operands
+        ]
+
+    def after(self, step: Launch | HostStep, operands: Sequence[Operand]) -> None:
+        if isinstance(step, HostStep) and not step.fallback:
+            return
+        previous = _floats(self.previous)
+        with np.errstate(invalid="ignore"):
+            for kind in self.kinds:
+                for position, data in _floats(operands).items():
+                    if not operands[position].is_written or not (found := kind.in_array(data)).any():
+                        continue
+                    stored = np.flatnonzero(found.reshape(-1) & (_bits(data) != _bits(previous[position])))
+                    inputs = (x for k, x in previous.items() if operands[k].is_read)
+                    if stored.size and not any(kind.in_array(x).any() for x in inputs):
+                        raise self._error(step, kind, position, data, int(stored[0]))
+
+    def _error(
+        self, step: Launch | HostStep, kind: _Kind, position: int, data: Array, element: int
+    ) -> NumericsError:
+        operand, source, op = self.previous[position], step.source, step.name
+        if isinstance(step, Launch):
+            origin, op = self._culprit(step, kind, position, element)
+            source = step.sources[origin] if origin < len(step.sources) else source
+        index = [int(k) for k in np.unravel_index(element, data.shape)]
+        counts = (int(np.count_nonzero(x)) for x in (np.isnan(data), np.isinf(data), data == 0))
+        return NumericsError(
+            f"{self.caller.called_from(source)}: {op} made {kind.name}, which kernel {step.name} stored "
+            f"at {index} of {operand.name}, {operand.tensor}. The kernel's inputs held none.\n"
+            + "[PRECISION] [ERROR] in {}, numel={}, num_nan={}, num_inf={}, num_zero={}".format(
+                step.name, data.size, *counts
+            )
+        )
+
+    def _culprit(self, launch: Launch, kind: _Kind, position: int, element: int) -> tuple[int, str]:
+        """The origin and the name of the op that made that element of that operand."""
+        muted = _Muted(launch.kernel, kind)
+        tensors = tuple(
+            Tensor(Storage(Role.ARGUMENT, t.nbytes, str(t), launch.source), t.dtype, t.shape)
+            for t in (*launch.operands, Tensor(launch.operands[0].storage, I32, ()))
+        )
+        again = dataclasses.replace(launch, kernel=muted.kernel, operands=tensors)
+        executor = Executor(Program("again", self.program.chip, tensors, (), (again,)), self.options.host_cpu)
+
+        def arrives(suspect: int) -> bool:
+            arrays = [
+                aligned_copy(x.data) if x.is_written else x.data for x in self.previous if x.data is not None
+            ]
+            executor([*arrays, np.array(suspect, np.int32)], self.options.threads)
+            return bool(kind.in_array(arrays[position].reshape(-1)[element]))
+
+        if not arrives(-1):
+            for suspect, number in muted.suspects.items():
+                if arrives(number):
+                    return suspect
+        # A matrix product cannot be muted, nor a constant that is stored as it is.
+        products = [step.origin for step in isa.walk(launch.kernel.body) if isinstance(step, isa.Mma)]
+        return (products[0], "a matrix product") if products else (0, "an op")
+
+
+class _Muted:
+    """A kernel with one more parameter: the number of the only suspect that may make a bad value."""
+
+    def __init__(self, kernel: isa.Kernel, kind: _Kind) -> None:
+        self.kind, self.chosen = kind, var("suspect.", I32)
+        self.suspects: dict[tuple[int, str], int] = {}  # by origin and op, in the order that they run
+        far, near = (isa.Buffer(f"suspect.{s.value}", s, I32, 1) for s in (isa.Space.GLOBAL, isa.Space.LOCAL))
+        read = isa.Dma((), isa.Tile(near), isa.Tile(far), wait=True), isa.Load(self.chosen, isa.Tile(near))
+        self.kernel = dataclasses.replace(
+            kernel,
+            params=(*kernel.params, far),
+            buffers=(*kernel.buffers, near),
+            body=(*read, *self._block(kernel.body)),
+        )
+
+    def _block(self, block: isa.Block) -> list[isa.Instruction]:
+        steps = []
+        for step in block:
+            mute = functools.partial(self._mute, step.origin)
+            if isinstance(step, isa.Map | isa.Reduce):
+                step = dataclasses.replace(step, values=transform(step.values, mute))
+            if isinstance(step, isa.Reduce):
+                combine = transform(step.combine, functools.partial(self._mute, step.origin, folds=True))
+                step = dataclasses.replace(step, combine=combine)
+            if isinstance(step, isa.Assign | isa.Store):
+                step = dataclasses.replace(step, value=transform([step.value], mute)[0])
+            if not isinstance(step, isa.Signal) or step.fatal:  # what it printed is not printed again
+                steps.append(isa.map_blocks(step, self._block))
+        return steps
+
+    def _mute(self, origin: int, expr: Expr, args: tuple[Expr, ...], folds: bool = False) -> Expr:
+        if not expr.args or not expr.dtype.is_float:
+            return with_args(expr, args)
+        suspect = (origin, f"a reduction's {expr.op}") if folds else (expr.origin or origin, expr.op)
+        is_muted = self.chosen.ne(self.suspects.setdefault(suspect, len(self.suspects)))
+        # A bad constant is the doing of the op that takes it.
+        args = tuple(
+            select(is_muted, const(1, x.dtype), x) if x.is_const and self.kind.in_array(x.value) else x
+            for x in args
+        )
+        value = with_args(expr, args)
+        inherited = (self.kind.in_kernel(x) for x in args if x.dtype.is_float and not x.is_const)
+        is_made = self.kind.in_kernel(value) & ~functools.reduce(operator.or_, inherited, FALSE)
+        return select(is_made & is_muted, const(1, expr.dtype), value)
