@@ -23,6 +23,11 @@ def evaluate(closed: Any, consts: Sequence[Any], arguments: Sequence[Any]) -> Se
     return list(core.eval_jaxpr(closed.jaxpr, consts, *arguments))
 
 
+def closed_over_tracers(traced: Any) -> list[Any]:
+    """What JAX has made the leading arguments of a `jax.stages.Traced`'s jaxpr."""
+    return list(traced._consts)
+
+
 def wrap_key(data: Any, aval: Any) -> Any:
     return jax.random.wrap_key_data(data, impl=aval.dtype._impl)
 
@@ -30,7 +35,7 @@ def wrap_key(data: Any, aval: Any) -> Any:
 @functools.cache
 def _placement() -> tuple[Any, Any]:
     device = jax.devices()[0]
-    return jax.sharding.SingleDeviceSharding(device), [device]
+    return jax.sharding.make_single_device_sharding(device), [device]
 
 
 def adopt(array: Array, aval: Any) -> Any:

@@ -1,0 +1,32 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Set in the environment, so that the processes that tests start get them too.
+for name in [name for name in os.environ if name.startswith(("XPUJAX_", "XPUAPI_", "XPUSIM_", "XPU_"))]:
+    del os.environ[name]
+_cache = tempfile.TemporaryDirectory(prefix="xpujax-tests-", ignore_cleanup_errors=True)
+os.environ.update(XPUJAX_VERIFY="1", XPUJAX_CACHE_DIR=_cache.name)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def chip_file(tmp_path):
+    """Writes a chip that differs from xpu2 by some lines of TOML."""
+
+    def write(*lines, name="custom"):
+        path = tmp_path / f"{name}.toml"
+        path.write_text("\n".join(['base = "xpu2"', *lines]))
+        return path
+
+    return write
+
+
+def pytest_unconfigure():
+    _cache.cleanup()
