@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpujax.runtime.dtypes import BOOL, INDEX, DType
+from xpujax.runtime.dtypes import BOOL, F32, F64, INDEX, DType
 
 Operand: TypeAlias = "Expr | bool | int | float"
 
@@ -177,6 +177,9 @@ def const(value: Any, dtype: DType = INDEX) -> Expr:
         with np.errstate(over="ignore"):
             bits = np.asarray(value).astype(dtype.numpy).view(f"u{dtype.itemsize}").item()
         return node("const", dtype, attr=bits)
+    if dtype.kind == "complex":
+        part = F32 if dtype.bits == 64 else F64
+        return node("complex", dtype, (const(np.real(value), part), const(np.imag(value), part)))
     lo, hi = dtype.limits
     return node("const", dtype, attr=(int(value) - lo) % (hi - lo + 1) + lo)
 

@@ -49,6 +49,7 @@ class Tensor:
     storage: Storage
     dtype: DType
     shape: Shape
+    names: tuple[object, ...] = ()  # of the user's values that it holds; only `compare` gives any
 
     @cached_property
     def nbytes(self) -> int:
@@ -74,6 +75,7 @@ class Launch:
     sources: tuple[Source, ...]  # indexed by `origin`; the first stands for the whole kernel
     sites: tuple[Site, ...] = ()
     notes: tuple[tuple[str, str], ...] = ()  # the compiler's reasons, by topic
+    fills: tuple[int, ...] = ()  # the operands that hold nothing before the launch, and are whole after it
 
     @property
     def source(self) -> Source:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core
-from jax._src.interpreters import pxla
+from jax._src import callback, checkify, compiler, config, core, debugging, xla_bridge
+from jax._src.interpreters import mlir, pxla
+from jax._src.lax import linalg
+from jax._src.lib import xla_client
 
 from xpujax.runtime.dtypes import Array
 
@@ -50,3 +52,57 @@ def adopt(array: Array, aval: Any) -> Any:
 
 def is_tracing() -> bool:
     return not core.trace_state_clean()
+
+
+def primitives() -> dict[str, Any]:
+    """By name, each primitive that has a lowering rule for the CPU."""
+    return {p.name: p for p in (*mlir._lowerings, *mlir._platform_specific_lowerings["cpu"])}
+
+
+def register_xpu_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
+    """Unlike JAX's own function, this works before "xpu" is a known platform."""
+    inline = mlir._lowerings[linalg.qr_p].inline
+    mlir._platform_specific_lowerings["xpu"][primitive] = mlir.LoweringRuleEntry(rule, inline)
+
+
+def ir_type(context: Any, aval: Any) -> Any:
+    return mlir.aval_to_ir_type(context.module_context, aval)
+
+
+def route_callbacks(emit: Callable[..., Any]) -> None:
+    """Has `emit` stand in for `emit_python_callback`, which refuses platforms that it does not know."""
+    original = callback.emit_python_callback
+
+    def routed(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        return (emit if tuple(ctx.module_context.platforms) == ("xpu",) else original)(ctx, *args, **kwargs)
+
+    callback.emit_python_callback = routed
+    rules = mlir._platform_specific_lowerings
+    for primitive in (debugging.debug_callback_p, debugging.debug_print_p, checkify.check_p):
+        rules["xpu"][primitive] = rules["cpu"][primitive]
+
+
+def load_plugin(platform: str, capsule: object, compile_through: Callable[..., Any]) -> None:
+    """Loads a PJRT table. Each of its compiles becomes `compile_through(compile)`, on the caller's thread."""
+    xla_client.load_pjrt_plugin_with_c_api(platform, capsule)
+    mlir._platforms_with_donation.append(platform)
+    original = compiler.backend_compile_and_load
+
+    def compile_and_load(backend: Any, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(original, backend, *args, **kwargs)
+        return compile_through(call) if backend.platform == platform else call()
+
+    compiler.backend_compile_and_load = compile_and_load
+
+
+def plugin_client(platform: str) -> Any:
+    return xla_bridge.make_pjrt_c_api_client(platform)
+
+
+def read_compile_options(serialized: bytes) -> Any:
+    return xla_client.CompileOptions.ParseFromString(serialized)
+
+
+def device_assignment(devices: Sequence[int]) -> bytes:
+    """One replica on `devices`, serialized."""
+    return bytes(xla_client.DeviceAssignment.create(np.array([devices])).serialize())

@@ -57,9 +57,8 @@ class Group:
         for value, write, offset in zip(stage.outputs, stage.writes, placed[len(outside) :], strict=True):
             self.made[value] = None if write.partial else offset
 
-    def place(self, stage: Stage, limits: Limits) -> Placement:
+    def place(self, stage: Stage) -> Placement:
         """Where `stage` would lie on this group's axes. Raises `Refusal` if it cannot join."""
-        self._check_kinds(stage, limits)
         anchors = [load for load in stage.loads if self._offset_of(self.values[load.attr]) is not None]
         anchors = [load for load in anchors if is_affine(load.args[0])]
         if not anchors:
@@ -81,9 +80,12 @@ class Group:
                 raise Refusal("it reduces over other axes")
         return placement
 
-    def _check_kinds(self, stage: Stage, limits: Limits) -> None:
+    def check_kinds(self, stage: Stage, limits: Limits) -> None:
+        """Raises `Refusal` if `stage` could not join wherever it lay."""
+        if stage.kind == "dot":
+            raise Refusal("a matmul reads whole operands from memory")
         if stage.kind not in ("loop", "reduce"):
-            raise Refusal(f"{stage.kind} work starts a kernel of its own")
+            raise Refusal("it must walk its elements in order")
         if self.kind not in ("loop", "reduce", "dot"):
             raise Refusal("nothing can follow ordered work in its kernel")
         if self.kind == "dot" and stage.kind == "reduce":

@@ -49,7 +49,7 @@ class _Context:
         self.numbers = itertools.count()
 
     def tensor(self, value: Value) -> Tensor:
-        return Tensor(self.storages[value], value.dtype, value.shape)
+        return Tensor(self.storages[value], value.dtype, value.shape, value.names)
 
 
 def _ties(node: Node) -> list[tuple[Value, Value]]:
@@ -92,7 +92,8 @@ class _Scope:
             self.donations[value.nbytes].append(self.storages[value])
 
     def run(self) -> Steps:
-        for self.now, node in enumerate(self.graph.nodes):
+        for position, node in enumerate(self.graph.nodes):
+            self.now = position
             self._node(node)
         if self.destinations is not None:
             self._deliver(self.destinations)
@@ -136,15 +137,9 @@ class _Scope:
     def _copy(self, value: Value, origin: Storage, target: Storage, source: Source) -> None:
         if value.size:
             operands = Tensor(origin, value.dtype, value.shape), Tensor(target, value.dtype, value.shape)
-            name, why = (
-                f"copy_{next(self.context.numbers)}",
-                "the original is still needed, or is not ours to overwrite",
-            )
-            self.steps.append(
-                Launch(
-                    name, copy_kernel(value, self.context.chip), operands, (source,), notes=(("fusion", why),)
-                )
-            )
+            name, kernel = f"copy_{next(self.context.numbers)}", copy_kernel(value, self.context.chip)
+            why = "fusion", "the original is still needed, or is not ours to overwrite"
+            self.steps.append(Launch(name, kernel, operands, (source,), notes=(why,), fills=(1,)))
 
     def _tie(self, node: Node) -> None:
         reads = collections.Counter(node.reads)
@@ -205,10 +200,11 @@ class _Scope:
         carried = [tensor.storage for tensor in outputs]
         match op:
             case ops.KernelCall():
-                operands = inputs[: len(inputs) - len(op.updates)] + outputs
-                name = f"{node.label}_{next(context.numbers)}"
+                given = inputs[: len(inputs) - len(op.updates)]
+                fills = tuple(len(given) + k for k in range(len(outputs)) if k not in op.updates)
+                name, sources = f"{node.label}_{next(context.numbers)}", op.sources or (source,)
                 self.steps.append(
-                    Launch(name, op.kernel, operands, op.sources or (source,), op.sites, op.notes)
+                    Launch(name, op.kernel, given + outputs, sources, op.sites, op.notes, fills)
                 )
             case ops.HostCall():
                 self.steps.append(HostStep(op.name, op.function, inputs, outputs, source, op.fallback))

@@ -15,7 +15,7 @@ from xpujax.lowering import ops
 from xpujax.lowering.fusion.finish import finish
 from xpujax.lowering.fusion.groups import Group, Limits, Refusal
 from xpujax.lowering.fusion.stages import Kind, Stage, is_affine
-from xpujax.lowering.graph import Graph, Node, Value
+from xpujax.lowering.graph import Graph, Node, Value, pass_on_names
 from xpujax.lowering.ops import Fold, Write, axes, flat
 from xpujax.lowering.passes.simplify import at_coordinates
 from xpujax.runtime.chip import Chip
@@ -105,6 +105,7 @@ class _Fuser:
             label,
         )
         self.replaced.update(zip(outputs, node.outputs, strict=True))
+        pass_on_names(outputs, node.outputs)
         return node
 
     # Expressions
@@ -287,9 +288,10 @@ class _Fuser:
     def _join(self, stage: Stage, group: Group, makers: set[Group | Node]) -> bool:
         must_move = any(self.steps[maker] > self.steps[group] for maker in makers)
         try:
+            group.check_kinds(stage, self.limits)
             if must_move and (group.is_consumed or self.clock - self.steps[group] >= _NEARBY):
                 raise Refusal("it also needs a result that comes later")
-            group.add(stage, group.place(stage, self.limits))
+            group.add(stage, group.place(stage))
         except Refusal as reason:
             if group in makers:
                 group.refusals.append((stage, str(reason)))

@@ -87,11 +87,11 @@ def mma(unit: MatrixUnit, step: isa.Mma) -> None:
 
     def packer(tile: isa.Tile, outer: _Side, inner: _Side) -> str:
         layout = "rows" if inner.is_contiguous(lanes) else "columns" if outer.is_contiguous(lanes) else "any"
-        return f"pack.{layout}.{tile.buffer.dtype}.{dtype}"
+        return f"pack.{layout}.{step.mode or tile.buffer.dtype}.{dtype}"
 
     left = start_of(unit, step.left)
     thrashes = left_k.step * dtype.itemsize * 16 >= _L1_WAY_BYTES and columns > panel
-    if step.left.buffer.dtype is not dtype or thrashes:
+    if step.left.buffer.dtype is not dtype or step.mode or thrashes:
         by_rows = not left_m.is_contiguous(lanes) or left_k.is_contiguous(lanes)
         outer, inner, sizes = (left_m, left_k, (m, k)) if by_rows else (left_k, left_m, (k, m))
         width = (math.ceil(len(inner.offsets) / lanes) | 1) * lanes  # odd, to use every cache set
@@ -104,6 +104,7 @@ def mma(unit: MatrixUnit, step: isa.Mma) -> None:
     right, total = start_of(unit, step.right), start_of(unit, step.total)
     in_place = (
         step.right.buffer.dtype is dtype
+        and not step.mode
         and known_factor(counts[1]) % panel == 0
         and right_n.is_contiguous(panel)
         and (rows <= _WORTH_PACKING_ROWS or right_k.step <= 2 * panel)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from xpujax.runtime.dtypes import DType, named
+from xpujax.runtime.dtypes import F32, DType, named
 from xpujax.runtime.expr import arg
 from xpujax.runtime.native.host import Host
 from xpujax.runtime.native.ir import Function, Value, i64, memory_type, register_type, zeros
 from xpujax.runtime.native.scalars import evaluate
+from xpujax.runtime.tf32 import cut_to_tf32
 
 
 def host_lanes(host: Host, dtype: DType) -> int:
@@ -75,12 +76,13 @@ def _pack(name: str, host: Host, layout: str, source_type: str, target_type: str
         name, source="ptr", rows="ptr", columns="ptr", height="i64", count="i64", target="ptr", width="i64"
     )
     source, rows, columns, height, count, target, width = f.params.values()
-    stored, computed = named(source_type), named(target_type)
+    stored, computed = F32 if source_type == "tf32" else named(source_type), named(target_type)
+    operand = cut_to_tf32(arg(0, F32)) if source_type == "tf32" else arg(0, stored)
     element, lanes = memory_type(stored), host_lanes(host, computed)
 
     def read(pointer: Value, mask: Value | None) -> Value:
         raw = f.cast("trunc", f.load(pointer, element, lanes, mask), register_type(stored))
-        return evaluate(f, [arg(0, stored).to(computed)], lambda _: raw)[0]
+        return evaluate(f, [operand.to(computed)], lambda _: raw)[0]
 
     def write(value: Value, row: Value, column: Value) -> None:
         f.store(value, f.offset(target, value.element, f.add(f.mul(row, width), column)))
