@@ -1,5 +1,43 @@
-"""The JAX backend."""
+"""The JAX backend, for `JAX_PLATFORMS=xpu`.
+
+Every JAX program imports this module and calls `initialize`, so it loads nothing unless it is asked for.
+"""
+
+PLATFORM = "xpu"
+_OLDEST_JAX, _NEWEST_JAX = (0, 10, 2), (0, 12)
 
 
 def initialize() -> None:
-    """Called by the plugin discovery of JAX."""
+    """Called by the plugin discovery of JAX, just before it starts its backends."""
+    import jax
+
+    listed = [name.strip().lower() for name in (jax.config.jax_platforms or "").split(",") if name.strip()]
+    if PLATFORM not in [*listed, jax.config.read("jax_platform_name")]:
+        return
+    from jax.extend.backend import register_backend_factory
+
+    register_backend_factory(PLATFORM, _start, priority=-100, fail_quietly=False)
+    if listed:  # JAX hands a callback its arguments as CPU arrays
+        jax.config.update("jax_platforms", ",".join(dict.fromkeys([*listed, "cpu"])))
+
+
+def _start() -> object:
+    _check_versions()
+    from xpujax.backend.client import connect
+
+    return connect()
+
+
+def _check_versions() -> None:
+    """A jaxlib that needs an entry that we lack aborts the process, so untested ones are refused."""
+    import jax.version
+    import jaxlib.version
+
+    oldest, newest = (".".join(map(str, version)) for version in (_OLDEST_JAX, _NEWEST_JAX))
+    for name, module in (("jax", jax.version), ("jaxlib", jaxlib.version)):
+        version = module.__version_info__
+        if version < _OLDEST_JAX or version[:2] > _NEWEST_JAX:
+            raise RuntimeError(
+                f"xpujax's backend is tested with {name} {oldest} to {newest}.x, but this is "
+                f"{name} {module.__version__}. Install a version in that range, or a newer xpujax."
+            )

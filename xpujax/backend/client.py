@@ -1,0 +1,160 @@
+"""The PJRT client: the list of devices, and the answers to jaxlib's queries."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jaxlib.mlir.dialects import stablehlo
+
+from xpujax import __version__, jax_private
+from xpujax.backend import PLATFORM, abi, arrays, failures
+from xpujax.backend.abi import Query, Word, Words
+from xpujax.backend.device import Device
+from xpujax.backend.executable import BY_FINGERPRINT, DeviceExecutable
+from xpujax.backend.front import Front, keep_forever
+from xpujax.runtime.errors import CompileError, XpuError
+from xpujax.runtime.options import current_options
+from xpujax.runtime.program import Role, aligned
+
+
+class Client:
+    def __init__(self) -> None:
+        options = current_options()
+        self._front = Front(
+            put=self._put,
+            copy=self._copy,
+            execute=DeviceExecutable.execute,
+            answer=self._answer,
+            explain=failures.explain,
+            read_unbacked=lambda: None,
+        )
+        self.devices = [Device(0, options, self._front.do_nothing)]
+        self._by_memory = {device.memory: device for device in self.devices}
+        self._heap = heap = abi.Heap()
+        self._handle = heap.record(abi.CLIENT)
+        handles = heap.array([device.handle for device in self.devices])
+        abi.fill(
+            self._handle,
+            Client_PlatformName=heap.text(PLATFORM),
+            Client_PlatformVersion=heap.text(f"xpujax {__version__}"),
+            Client_Devices=handles,
+            Client_AddressableDevices=handles,
+            Client_AddressableMemories=heap.array(list(self._by_memory)),
+        )
+        # Without this, modules arrive in an older dialect.
+        version = tuple(map(int, stablehlo.get_current_version().split(".")))
+        self._attributes = heap.named_values({"stablehlo_current_version": version})
+        jax_private.load_plugin(PLATFORM, self._front.capsule(), self._compile_through)
+
+    def _put(self, args_address: int) -> Any:
+        args = abi.words_at(args_address)
+        return arrays.from_host(self._by_memory[args[11]], args)
+
+    def _copy(self, contents: Any, memory: int) -> Any:
+        return arrays.duplicate(self._by_memory[memory], contents)
+
+    def _compile_through(self, compile_module: Callable[[], Any]) -> Any:
+        """jaxlib may compile on a thread that cannot see the caller's options, so the passes run here."""
+        with self._front.held_open():
+            compiled = compile_module()
+        try:
+            BY_FINGERPRINT[compiled.fingerprint].program(current_options())
+        except XpuError as error:
+            raise failures.as_runtime_error(error) from error.__cause__
+        return compiled
+
+    def _answer(self, slot: int, args_address: int) -> failures.Verdict | None:
+        try:
+            _ANSWERS[slot](self, abi.words_at(args_address))
+        except Exception as error:
+            return failures.verdict(error)
+        return None
+
+    def _plugin_attributes(self, args: Words) -> None:
+        args[2], args[3] = self._attributes
+
+    def _create(self, args: Words) -> None:
+        args[8] = self._handle
+
+    def _device(self, number: int) -> Device:
+        if number >= len(self.devices):
+            raise failures.ArgumentError(f"there is no device {PLATFORM}:{number}")
+        return self.devices[number]
+
+    def _look_up(self, args: Words) -> None:
+        args[4] = self._device(args[3] & 0xFFFFFFFF).handle
+
+    def _compile(self, args: Words) -> None:
+        settings = jax_private.read_compile_options(ctypes.string_at(args[4], args[5]))
+        if (count := settings.num_replicas * settings.num_partitions) > 1:
+            raise CompileError(
+                f"this program is sharded over {count} devices, but xpujax simulates one chip. "
+                "Give it a mesh of one device."
+            )
+        code, size = abi.words_at(args[3])[2:4]
+        front = self._front
+        executable = DeviceExecutable(
+            ctypes.string_at(code, size), self.devices[0], front.delete, front.do_nothing
+        )
+        keep_forever(executable)  # until jaxlib destroys its handles
+        args[6] = executable.handle
+
+    def _memory_stats(self, args: Words) -> None:
+        device = next(device for device in self.devices if device.handle == args[2])
+        in_use, peak, allocations, capacity = device.statistics(current_options())
+        _clear_results(args)
+        args[3] = in_use
+        for word, value in ((4, peak), (6, allocations), (10, capacity)):
+            args[word], args[word + 1] = value, True  # each is followed by whether it is set
+
+    def _compiled_memory_stats(self, args: Words) -> None:
+        program = _executable(args).program(current_options())
+        results = [(tensor.storage.role, aligned(tensor.storage.nbytes)) for tensor in program.results]
+        _clear_results(args)
+        args[3] = program.role_bytes(Role.CONSTANT)
+        args[4] = program.role_bytes(Role.ARGUMENT)
+        args[5] = sum(size for _, size in results)
+        args[6] = sum(size for role, size in results if role is Role.ARGUMENT)
+        args[7] = program.arena_bytes(False)
+        args[13] = program.global_bytes
+
+    def _cost_analysis(self, args: Words) -> None:
+        executable = _executable(args)
+        args[4], args[3] = executable.heap.named_values({})
+
+
+def _executable(args: Words) -> DeviceExecutable:
+    executable: DeviceExecutable = ctypes.py_object.from_address(args[2] + 8 * Word.SELF).value
+    return executable
+
+
+def _clear_results(args: Words) -> None:
+    """The struct grows from one version to the next, and its first word is its size."""
+    start = 8 * (abi.PAYLOAD + 1)
+    ctypes.memset(ctypes.addressof(args.contents) + start, 0, args[0] - start)
+
+
+_ANSWERS: dict[int, Callable[[Client, Words], None]] = {
+    Query.PLUGIN_ATTRIBUTES: Client._plugin_attributes,
+    Query.CLIENT_CREATE: Client._create,
+    Query.LOOKUP_DEVICE: Client._look_up,
+    Query.LOOKUP_ADDRESSABLE_DEVICE: Client._look_up,
+    Query.COMPILE: Client._compile,
+    Query.MEMORY_STATS: Client._memory_stats,
+    Query.COST_ANALYSIS: Client._cost_analysis,
+    Query.COMPILED_MEMORY_STATS: Client._compiled_memory_stats,
+}
+
+
+@functools.cache
+def client() -> Client:
+    """jaxlib loads a plugin once, so one client serves the process, across `clear_backends` too."""
+    return Client()
+
+
+def connect() -> Any:
+    client()
+    return jax_private.plugin_client(PLATFORM)

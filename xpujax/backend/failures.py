@@ -1,0 +1,86 @@
+"""How an exception raised inside jaxlib's call reaches the user: as itself, and as a `JaxRuntimeError`."""
+
+from __future__ import annotations
+
+import functools
+from types import TracebackType
+from typing import NamedTuple
+
+from jax.errors import JaxRuntimeError
+
+from xpujax.backend.abi import Code
+from xpujax.runtime.errors import CompileError, OptionError, OutOfMemoryError, XpuError
+
+
+class ArgumentError(XpuError):
+    """An array cannot be used as it was passed."""
+
+
+_CODES = {
+    OutOfMemoryError: Code.RESOURCE_EXHAUSTED,
+    MemoryError: Code.RESOURCE_EXHAUSTED,
+    CompileError: Code.INVALID_ARGUMENT,
+    ArgumentError: Code.INVALID_ARGUMENT,
+    OptionError: Code.FAILED_PRECONDITION,
+    Exception: Code.INTERNAL,
+    BaseException: Code.CANCELLED,
+}
+
+
+class Verdict(NamedTuple):
+    """A PJRT error, and the class to raise in this thread once jaxlib has returned to Python."""
+
+    code: int
+    message: bytes
+    deferred: type[BaseException] | None = None
+
+
+def _code(error: BaseException) -> Code:
+    return next(code for kind, code in _CODES.items() if isinstance(error, kind))
+
+
+def _message(error: BaseException) -> str:
+    return str(error) if isinstance(error, XpuError) else f"{type(error).__name__}: {error}"
+
+
+def verdict(error: BaseException) -> Verdict:
+    return Verdict(_code(error), _message(error).replace("\0", " ").encode(errors="backslashreplace"))
+
+
+@functools.cache
+def _also_runtime_error(kind: type[XpuError]) -> type[Exception]:
+    return type(kind.__name__, (kind, JaxRuntimeError), {"__module__": kind.__module__})
+
+
+def as_runtime_error(error: BaseException) -> BaseException:
+    """What other backends raise, with its status code; an error of ours keeps its own class too."""
+    if isinstance(error, JaxRuntimeError) or not isinstance(error, Exception):
+        return error
+    message = f"{_code(error).name}: {_message(error)}"
+    if not isinstance(error, XpuError):
+        wrapper: Exception = JaxRuntimeError(message)
+        wrapper.__cause__ = error
+        return wrapper
+    kind = _also_runtime_error(type(error))
+    twin = kind.__new__(kind)
+    JaxRuntimeError.__init__(twin, message)
+    twin.__cause__ = error.__cause__
+    vars(twin).update(vars(error))
+    return twin
+
+
+def _carrier(error: BaseException) -> type[BaseException]:
+    """Python can defer only a class, so this is one whose instance is `error`."""
+    if not error.args:
+        return type(error)
+    waiting = [error]  # a class lingers until the next collection, and must not keep the frames alive
+
+    def deliver(_: type, *delivered: BaseException) -> BaseException:
+        return waiting.pop() if waiting else delivered[0]
+
+    return type(type(error).__name__, (type(error),), {"__new__": deliver})
+
+
+def explain(error: BaseException, traceback: TracebackType | None = None) -> Verdict:
+    """Called by front.ll for an exception that reached it."""
+    return verdict(error)._replace(deferred=_carrier(as_runtime_error(error.with_traceback(traceback))))

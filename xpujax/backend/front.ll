@@ -1,0 +1,688 @@
+; The native side of the PJRT table. jaxlib calls it with and without the GIL, under its own locks, while
+; exceptions unwind and after Python has shut down, so only `enter` and `leave` bracket any Python code.
+; A name such as $OWNER stands for the number that abi.py gives it; arguments are numbered from word 2.
+
+%Visit = type {
+  i32,            ; 0 the GIL's earlier state
+  ptr, ptr, ptr,  ; 1 the exception that was unwinding
+  ptr             ; 4 the exception class to raise once jaxlib has returned to Python
+}
+
+@python_put = external global i8
+@python_copy = external global i8
+@python_execute = external global i8
+@python_answer = external global i8
+@python_explain = external global i8
+@python_read_unbacked = external global i8
+@python_none = external global i8
+
+@closing = global i64 0
+@queries_in_flight = global i64 0
+@retired = internal global ptr null  ; a list of objects to release, each {next, object}
+@item_sizes = internal constant $ITEM_SIZES
+@unexplained = internal constant [36 x i8] c"interrupted before it could finish.\00"
+@unavailable = internal constant [36 x i8] c"the XPU backend does not offer this\00"
+@was_deleted = internal constant [34 x i8] c"the array was deleted or donated.\00"
+@format.L = internal constant [2 x i8] c"L\00"
+@format.LL = internal constant [3 x i8] c"LL\00"
+@format.OL = internal constant [3 x i8] c"OL\00"
+@format.OOL = internal constant [4 x i8] c"OOL\00"
+@format.verdict = internal constant [4 x i8] c"LyO\00"
+
+declare ptr @calloc(i64, i64)
+declare void @free(ptr)
+declare ptr @memcpy(ptr, ptr, i64)
+declare ptr @memset(ptr, i32, i64)
+declare i64 @strlen(ptr)
+declare i32 @sched_yield()
+declare i32 @PyGILState_Ensure()
+declare void @PyGILState_Release(i32)
+declare ptr @PyGILState_GetThisThreadState()
+declare i64 @PyThread_get_thread_ident()
+declare i32 @PyThreadState_SetAsyncExc(i64, ptr)
+declare i32 @Py_AddPendingCall(ptr, ptr)
+declare void @Py_IncRef(ptr)
+declare void @Py_DecRef(ptr)
+declare void @PyErr_Fetch(ptr, ptr, ptr)
+declare void @PyErr_Restore(ptr, ptr, ptr)
+declare void @PyErr_NormalizeException(ptr, ptr, ptr)
+declare void @PyErr_Clear()
+declare ptr @PyObject_CallFunction(ptr, ptr, ...)
+declare ptr @PyObject_CallFunctionObjArgs(ptr, ...)
+declare i32 @PyObject_GetBuffer(ptr, ptr, i32)
+declare void @PyBuffer_Release(ptr)
+declare i32 @PyArg_ParseTuple(ptr, ptr, ...)
+declare ptr @PyList_New(i64)
+declare ptr @PyList_GetItem(ptr, i64)
+declare i32 @PyList_SetItem(ptr, i64, ptr)
+
+; Words
+
+define internal ptr @at(ptr %record, i64 %word) nounwind {
+  %address = getelementptr i64, ptr %record, i64 %word
+  ret ptr %address
+}
+
+define internal i64 @number(ptr %record, i64 %word) nounwind {
+  %address = getelementptr i64, ptr %record, i64 %word
+  %value = load i64, ptr %address
+  ret i64 %value
+}
+
+define internal ptr @pointer(ptr %record, i64 %word) nounwind {
+  %address = getelementptr i64, ptr %record, i64 %word
+  %value = load ptr, ptr %address
+  ret ptr %value
+}
+
+define internal void @set_number(ptr %record, i64 %word, i64 %value) nounwind {
+  %address = getelementptr i64, ptr %record, i64 %word
+  store i64 %value, ptr %address
+  ret void
+}
+
+define internal void @set_pointer(ptr %record, i64 %word, ptr %value) nounwind {
+  %address = getelementptr i64, ptr %record, i64 %word
+  store ptr %value, ptr %address
+  ret void
+}
+
+define ptr @succeed(ptr %args) nounwind {
+  ret ptr null
+}
+
+; Errors and events. Everything runs synchronously, so an event is an error or this one, which is ready.
+
+@ready = global [$ERROR_WORDS x i64] zeroinitializer
+
+define internal ptr @new_error(i64 %code, ptr %text) nounwind {
+  %size = call i64 @strlen(ptr %text)
+  %words = add i64 %size, 8
+  %text.words = lshr i64 %words, 3
+  %all = add i64 %text.words, $ERROR_WORDS
+  %error = call ptr @calloc(i64 %all, i64 8)
+  %copy = call ptr @at(ptr %error, i64 $ERROR_WORDS)
+  call ptr @memcpy(ptr %copy, ptr %text, i64 %size)
+  call void @set_number(ptr %error, i64 $CODE, i64 %code)
+  call void @set_pointer(ptr %error, i64 $TEXT, ptr %copy)
+  call void @set_number(ptr %error, i64 $TEXT_SIZE, i64 %size)
+  ret ptr %error
+}
+
+; A copy of `error`, or `otherwise` if there is none.
+define internal ptr @copy_error(ptr %error, ptr %otherwise) nounwind {
+  %absent = icmp eq ptr %error, null
+  %fine = icmp eq ptr %error, @ready
+  %none = or i1 %absent, %fine
+  br i1 %none, label %plain, label %copy
+copy:
+  %code = call i64 @number(ptr %error, i64 $CODE)
+  %text = call ptr @pointer(ptr %error, i64 $TEXT)
+  %new = call ptr @new_error(i64 %code, ptr %text)
+  ret ptr %new
+plain:
+  ret ptr %otherwise
+}
+
+define ptr @unimplemented(ptr %args) nounwind {
+  %error = call ptr @new_error(i64 $UNIMPLEMENTED, ptr @unavailable)
+  ret ptr %error
+}
+
+define ptr @free_handle(ptr %args) nounwind {
+  %handle = call ptr @pointer(ptr %args, i64 2)
+  %shared = icmp eq ptr %handle, @ready
+  %own = select i1 %shared, ptr null, ptr %handle
+  call void @free(ptr %own)
+  ret ptr null
+}
+
+define ptr @Event_IsReady(ptr %args) nounwind {
+  %answer = call ptr @at(ptr %args, i64 3)
+  store i8 1, ptr %answer
+  ret ptr null
+}
+
+define ptr @Event_Error(ptr %args) nounwind {
+  %event = call ptr @pointer(ptr %args, i64 2)
+  %error = call ptr @copy_error(ptr %event, ptr null)
+  ret ptr %error
+}
+
+define ptr @Event_OnReady(ptr %args) {
+  %error = call ptr @Event_Error(ptr %args)
+  %callback = call ptr @pointer(ptr %args, i64 3)
+  %argument = call ptr @pointer(ptr %args, i64 4)
+  call void %callback(ptr %error, ptr %argument)
+  ret ptr null
+}
+
+; Python objects are released only where Python code may run.
+
+define internal void @retire(ptr %object) nounwind {
+entry:
+  %node = call ptr @calloc(i64 2, i64 8)
+  call void @set_pointer(ptr %node, i64 1, ptr %object)
+  br label %push
+push:
+  %head = load atomic ptr, ptr @retired seq_cst, align 8
+  store ptr %head, ptr %node
+  %swap = cmpxchg ptr @retired, ptr %head, ptr %node seq_cst seq_cst
+  %pushed = extractvalue {ptr, i1} %swap, 1
+  br i1 %pushed, label %done, label %push
+done:
+  ret void
+}
+
+define internal i32 @release_retired(ptr %unused) nounwind {
+entry:
+  %head = atomicrmw xchg ptr @retired, ptr null seq_cst
+  br label %test
+test:
+  %node = phi ptr [%head, %entry], [%next, %release]
+  %end = icmp eq ptr %node, null
+  br i1 %end, label %done, label %release
+release:
+  %next = load ptr, ptr %node
+  %object = call ptr @pointer(ptr %node, i64 1)
+  call void @free(ptr %node)
+  call void @Py_DecRef(ptr %object)
+  br label %test
+done:
+  ret i32 0
+}
+
+; Has the main thread call `function` between two bytecodes.
+define internal void @call_soon(ptr %function) nounwind {
+  %closing = load atomic i64, ptr @closing seq_cst, align 8
+  %open = icmp eq i64 %closing, 0
+  br i1 %open, label %ask, label %done
+ask:
+  call i32 @Py_AddPendingCall(ptr %function, ptr null)
+  br label %done
+done:
+  ret void
+}
+
+; Visits to Python
+
+define internal void @enter(ptr %visit) nounwind {
+  %state = call i32 @PyGILState_Ensure()
+  store i32 %state, ptr %visit
+  %type = call ptr @at(ptr %visit, i64 1)
+  %value = call ptr @at(ptr %visit, i64 2)
+  %traceback = call ptr @at(ptr %visit, i64 3)
+  call void @PyErr_Fetch(ptr %type, ptr %value, ptr %traceback)
+  call void @set_pointer(ptr %visit, i64 4, ptr null)
+  call i32 @release_retired(ptr null)
+  ret void
+}
+
+define internal void @leave(ptr %visit) nounwind {
+  %deferred = call ptr @pointer(ptr %visit, i64 4)
+  %quiet = icmp eq ptr %deferred, null
+  br i1 %quiet, label %restore, label %raise
+raise:
+  %thread = call i64 @PyThread_get_thread_ident()
+  call i32 @PyThreadState_SetAsyncExc(i64 %thread, ptr %deferred)
+  call void @Py_DecRef(ptr %deferred)
+  br label %restore
+restore:
+  %type = call ptr @pointer(ptr %visit, i64 1)
+  %value = call ptr @pointer(ptr %visit, i64 2)
+  %traceback = call ptr @pointer(ptr %visit, i64 3)
+  call void @PyErr_Restore(ptr %type, ptr %value, ptr %traceback)
+  %state = load i32, ptr %visit
+  call void @PyGILState_Release(i32 %state)
+  ret void
+}
+
+define internal void @defer(ptr %visit, ptr %class) nounwind {
+  %none = icmp eq ptr %class, @python_none
+  br i1 %none, label %done, label %keep
+keep:
+  call void @Py_IncRef(ptr %class)
+  %earlier = call ptr @pointer(ptr %visit, i64 4)
+  call void @set_pointer(ptr %visit, i64 4, ptr %class)
+  call void @Py_DecRef(ptr %earlier)
+  br label %done
+done:
+  ret void
+}
+
+; Turns Python's `Verdict` into an error.
+define internal ptr @accept(ptr %visit, ptr %verdict) nounwind {
+  %code.at = alloca i64
+  %text.at = alloca ptr
+  %class.at = alloca ptr
+  call i32 (ptr, ptr, ...) @PyArg_ParseTuple(ptr %verdict, ptr @format.verdict, ptr %code.at, ptr %text.at, ptr %class.at)
+  %code = load i64, ptr %code.at
+  %text = load ptr, ptr %text.at
+  %class = load ptr, ptr %class.at
+  %error = call ptr @new_error(i64 %code, ptr %text)
+  call void @defer(ptr %visit, ptr %class)
+  call void @Py_DecRef(ptr %verdict)
+  ret ptr %error
+}
+
+; Null if Python gave a `result`. If it raised, an error; the exception is raised again after the visit.
+define internal ptr @failure_of(ptr %visit, ptr %result) nounwind {
+  %type.at = alloca ptr
+  %value.at = alloca ptr
+  %traceback.at = alloca ptr
+  %raised = icmp eq ptr %result, null
+  br i1 %raised, label %explain, label %fine
+fine:
+  ret ptr null
+explain:
+  call void @PyErr_Fetch(ptr %type.at, ptr %value.at, ptr %traceback.at)
+  call void @PyErr_NormalizeException(ptr %type.at, ptr %value.at, ptr %traceback.at)
+  %type = load ptr, ptr %type.at
+  %value = load ptr, ptr %value.at
+  %traceback = load ptr, ptr %traceback.at
+  %verdict = call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr @python_explain, ptr %value, ptr %traceback, ptr null)
+  call void @Py_DecRef(ptr %type)
+  call void @Py_DecRef(ptr %value)
+  call void @Py_DecRef(ptr %traceback)
+  %raised.again = icmp eq ptr %verdict, null
+  br i1 %raised.again, label %bare, label %explained
+explained:
+  %error = call ptr @accept(ptr %visit, ptr %verdict)
+  ret ptr %error
+bare:
+  call void @PyErr_Fetch(ptr %type.at, ptr %value.at, ptr %traceback.at)
+  %type.2 = load ptr, ptr %type.at
+  %value.2 = load ptr, ptr %value.at
+  %traceback.2 = load ptr, ptr %traceback.at
+  call void @defer(ptr %visit, ptr %type.2)
+  call void @Py_DecRef(ptr %type.2)
+  call void @Py_DecRef(ptr %value.2)
+  call void @Py_DecRef(ptr %traceback.2)
+  %plain = call ptr @new_error(i64 $CANCELLED, ptr @unexplained)
+  ret ptr %plain
+}
+
+; Asks Python. An interrupted query is asked again, so that the caller sees the interrupt and nothing else.
+; A thread of jaxlib's own that entered Python during its shutdown would never come back, so it is refused.
+define internal ptr @query(ptr %args, i64 %slot) nounwind {
+entry:
+  %visit = alloca %Visit
+  atomicrmw add ptr @queries_in_flight, i64 1 seq_cst
+  %closing = load atomic i64, ptr @closing seq_cst, align 8
+  %is.closing = icmp ne i64 %closing, 0
+  %thread = call ptr @PyGILState_GetThisThreadState()
+  %is.foreign = icmp eq ptr %thread, null
+  %refused = and i1 %is.closing, %is.foreign
+  br i1 %refused, label %refuse, label %ask
+refuse:
+  %cancelled = call ptr @new_error(i64 $CANCELLED, ptr @unexplained)
+  br label %done
+ask:
+  call void @enter(ptr %visit)
+  br label %try
+try:
+  %is.first = phi i1 [true, %ask], [false, %retry]
+  %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr @python_answer, ptr @format.LL, i64 %slot, ptr %args)
+  %failure = call ptr @failure_of(ptr %visit, ptr %result)
+  %answered = icmp eq ptr %failure, null
+  br i1 %answered, label %read, label %interrupted
+interrupted:
+  br i1 %is.first, label %retry, label %return
+retry:
+  call void @free(ptr %failure)
+  br label %try
+read:
+  %fine = icmp eq ptr %result, @python_none
+  br i1 %fine, label %succeeded, label %failed
+succeeded:
+  call void @Py_DecRef(ptr %result)
+  br label %return
+failed:
+  %verdict = call ptr @accept(ptr %visit, ptr %result)
+  br label %return
+return:
+  %outcome = phi ptr [%failure, %interrupted], [null, %succeeded], [%verdict, %failed]
+  call void @leave(ptr %visit)
+  br label %done
+done:
+  %error = phi ptr [%cancelled, %refuse], [%outcome, %return]
+  atomicrmw sub ptr @queries_in_flight, i64 1 seq_cst
+  ret ptr %error
+}
+
+; Buffers. They are counted against their memory here, so that no interrupt can leave the count wrong.
+
+define internal void @charge(ptr %buffer, i64 %sign) nounwind {
+  %memory = call ptr @pointer(ptr %buffer, i64 $MEMORY)
+  %bytes = call i64 @number(ptr %buffer, i64 $BYTES)
+  %padded = add i64 %bytes, $PADDING
+  %mask = xor i64 $PADDING, -1
+  %aligned = and i64 %padded, %mask
+  %change = mul i64 %aligned, %sign
+  %in.use = call ptr @at(ptr %memory, i64 $BYTES_IN_USE)
+  atomicrmw add ptr %in.use, i64 %change seq_cst
+  ret void
+}
+
+; A buffer that holds `owner`, or else `failure`. Needs the GIL.
+define internal ptr @new_buffer(ptr %description, ptr %memory, ptr %owner, ptr %failure) nounwind {
+entry:
+  %view = alloca [16 x i64]
+  %type.word = call i64 @number(ptr %description, i64 $TYPE)
+  %type = and i64 %type.word, 255
+  %given = call ptr @pointer(ptr %description, i64 $DIMENSIONS)
+  %rank = call i64 @number(ptr %description, i64 $RANK)
+  %words = add i64 %rank, $BUFFER_WORDS
+  %buffer = call ptr @calloc(i64 %words, i64 8)
+  %dimensions = call ptr @at(ptr %buffer, i64 $BUFFER_WORDS)
+  %device = call ptr @pointer(ptr %memory, i64 $HOME)
+  call void @set_number(ptr %buffer, i64 $TYPE, i64 %type)
+  call void @set_pointer(ptr %buffer, i64 $DIMENSIONS, ptr %dimensions)
+  call void @set_number(ptr %buffer, i64 $RANK, i64 %rank)
+  call void @set_pointer(ptr %buffer, i64 $MEMORY, ptr %memory)
+  call void @set_pointer(ptr %buffer, i64 $DEVICE, ptr %device)
+  %item.size = call i64 @number(ptr @item_sizes, i64 %type)
+  br label %test
+test:
+  %axis = phi i64 [0, %entry], [%next, %measure]
+  %bytes = phi i64 [%item.size, %entry], [%more, %measure]
+  %end = icmp eq i64 %axis, %rank
+  br i1 %end, label %measured, label %measure
+measure:
+  %size = call i64 @number(ptr %given, i64 %axis)
+  call void @set_number(ptr %dimensions, i64 %axis, i64 %size)
+  %more = mul i64 %bytes, %size
+  %next = add i64 %axis, 1
+  br label %test
+measured:
+  call void @set_number(ptr %buffer, i64 $BYTES, i64 %bytes)
+  %sound = icmp eq ptr %failure, null
+  br i1 %sound, label %hold, label %failed
+failed:
+  %copy = call ptr @copy_error(ptr %failure, ptr null)
+  call void @set_pointer(ptr %buffer, i64 $FAILURE, ptr %copy)
+  ret ptr %buffer
+hold:
+  call void @Py_IncRef(ptr %owner)
+  call void @set_pointer(ptr %buffer, i64 $OWNER, ptr %owner)
+  call void @charge(ptr %buffer, i64 1)
+  %allocations = call ptr @at(ptr %memory, i64 $ALLOCATIONS)
+  atomicrmw add ptr %allocations, i64 1 seq_cst
+  %status = call i32 @PyObject_GetBuffer(ptr %owner, ptr %view, i32 0)
+  %backed = icmp eq i32 %status, 0
+  br i1 %backed, label %data, label %placeholder
+data:
+  %address = load ptr, ptr %view
+  call void @set_pointer(ptr %buffer, i64 $DATA, ptr %address)
+  call void @PyBuffer_Release(ptr %view)
+  ret ptr %buffer
+placeholder:
+  call void @PyErr_Clear()
+  ret ptr %buffer
+}
+
+; Held while the data is read without the GIL. No holder waits for anything else.
+define internal void @lock(ptr %buffer) nounwind {
+entry:
+  %lock = call ptr @at(ptr %buffer, i64 $LOCK)
+  br label %try
+try:
+  %held = atomicrmw xchg ptr %lock, i64 1 acquire
+  %free = icmp eq i64 %held, 0
+  br i1 %free, label %done, label %wait
+wait:
+  call i32 @sched_yield()
+  br label %try
+done:
+  ret void
+}
+
+define internal void @unlock(ptr %buffer) nounwind {
+  %lock = call ptr @at(ptr %buffer, i64 $LOCK)
+  store atomic i64 0, ptr %lock release, align 8
+  ret void
+}
+
+; Whether it was this call that deleted the buffer.
+define i64 @delete(ptr %buffer) nounwind {
+  call void @lock(ptr %buffer)
+  %owner.at = call ptr @at(ptr %buffer, i64 $OWNER)
+  %owner = atomicrmw xchg ptr %owner.at, ptr null seq_cst
+  call void @set_number(ptr %buffer, i64 $DELETED, i64 1)
+  call void @set_pointer(ptr %buffer, i64 $DATA, ptr null)
+  call void @unlock(ptr %buffer)
+  %gone = icmp eq ptr %owner, null
+  br i1 %gone, label %nothing, label %release
+nothing:
+  ret i64 0
+release:
+  call void @charge(ptr %buffer, i64 -1)
+  call void @retire(ptr %owner)
+  %bytes = call i64 @number(ptr %buffer, i64 $BYTES)
+  %large = icmp uge i64 %bytes, 1048576  ; worth giving back to the host before the next visit
+  br i1 %large, label %hurry, label %done
+hurry:
+  call void @call_soon(ptr @release_retired)
+  br label %done
+done:
+  ret i64 1
+}
+
+define ptr @Buffer_Delete(ptr %args) nounwind {
+  %buffer = call ptr @pointer(ptr %args, i64 2)
+  call i64 @delete(ptr %buffer)
+  ret ptr null
+}
+
+define ptr @Buffer_Destroy(ptr %args) nounwind {
+  %buffer = call ptr @pointer(ptr %args, i64 2)
+  %absent = icmp eq ptr %buffer, null
+  br i1 %absent, label %done, label %destroy
+destroy:
+  call i64 @delete(ptr %buffer)
+  %failure = call ptr @pointer(ptr %buffer, i64 $FAILURE)
+  call void @free(ptr %failure)
+  call void @free(ptr %buffer)
+  br label %done
+done:
+  ret ptr null
+}
+
+define ptr @Buffer_IsOnCpu(ptr %args) nounwind {
+  %answer = call ptr @at(ptr %args, i64 3)
+  store i8 0, ptr %answer
+  ret ptr null
+}
+
+define ptr @Buffer_ReadyEvent(ptr %args) nounwind {
+  %buffer = call ptr @pointer(ptr %args, i64 2)
+  %failure = call ptr @pointer(ptr %buffer, i64 $FAILURE)
+  %event = call ptr @copy_error(ptr %failure, ptr @ready)
+  call void @set_pointer(ptr %args, i64 3, ptr %event)
+  ret ptr null
+}
+
+define internal i32 @report_unbacked_read(ptr %unused) nounwind {
+  %result = call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr @python_read_unbacked, ptr null)
+  call void @Py_DecRef(ptr %result)
+  %raised = icmp eq ptr %result, null
+  %status = sext i1 %raised to i32
+  ret i32 %status
+}
+
+; jaxlib counts on keeping the GIL throughout, and asks only for row-major order.
+define ptr @Buffer_ToHostBuffer(ptr %args) nounwind {
+  %buffer = call ptr @pointer(ptr %args, i64 2)
+  %target = call ptr @pointer(ptr %args, i64 4)
+  %bytes = call i64 @number(ptr %buffer, i64 $BYTES)
+  %failure = call ptr @pointer(ptr %buffer, i64 $FAILURE)
+  %event = call ptr @copy_error(ptr %failure, ptr @ready)
+  call void @set_number(ptr %args, i64 5, i64 %bytes)
+  call void @set_pointer(ptr %args, i64 6, ptr %event)
+  %has.target = icmp ne ptr %target, null
+  %sound = icmp eq ptr %failure, null
+  %has.bytes = icmp ne i64 %bytes, 0
+  %wanted = and i1 %has.target, %has.bytes
+  %go = and i1 %wanted, %sound
+  br i1 %go, label %read, label %done
+read:
+  call void @lock(ptr %buffer)
+  %data = call ptr @pointer(ptr %buffer, i64 $DATA)
+  %backed = icmp ne ptr %data, null
+  br i1 %backed, label %copy, label %empty
+copy:
+  call ptr @memcpy(ptr %target, ptr %data, i64 %bytes)
+  call void @unlock(ptr %buffer)
+  br label %done
+empty:
+  %deleted = call i64 @number(ptr %buffer, i64 $DELETED)
+  call void @unlock(ptr %buffer)
+  %alive = icmp eq i64 %deleted, 0
+  br i1 %alive, label %zeros, label %gone
+zeros:
+  call ptr @memset(ptr %target, i32 0, i64 %bytes)
+  call void @call_soon(ptr @report_unbacked_read)
+  br label %done
+gone:
+  %error = call ptr @new_error(i64 $INVALID_ARGUMENT, ptr @was_deleted)
+  call void @set_pointer(ptr %args, i64 6, ptr %error)
+  br label %done
+done:
+  ret ptr null
+}
+
+; The entries that make buffers always succeed. If Python raises, the buffers hold the error and the
+; exception follows at once: from an error, a warm jit call would make a ValueError.
+
+define internal ptr @contents(ptr %buffer) nounwind {
+  %owner.at = call ptr @at(ptr %buffer, i64 $OWNER)
+  %owner = load atomic ptr, ptr %owner.at seq_cst, align 8
+  %gone = icmp eq ptr %owner, null
+  %object = select i1 %gone, ptr @python_none, ptr %owner
+  ret ptr %object
+}
+
+define internal ptr @finish_buffer(ptr %visit, ptr %description, ptr %memory, ptr %result) nounwind {
+  %failure = call ptr @failure_of(ptr %visit, ptr %result)
+  %buffer = call ptr @new_buffer(ptr %description, ptr %memory, ptr %result, ptr %failure)
+  call void @free(ptr %failure)
+  call void @Py_DecRef(ptr %result)
+  call void @leave(ptr %visit)
+  ret ptr %buffer
+}
+
+define ptr @Client_BufferFromHostBuffer(ptr %args) nounwind {
+  %visit = alloca %Visit
+  %description = call ptr @at(ptr %args, i64 4)  ; a 32-bit type, the dimensions and the rank
+  %memory = call ptr @pointer(ptr %args, i64 11)
+  call void @enter(ptr %visit)
+  %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr @python_put, ptr @format.L, ptr %args)
+  %buffer = call ptr @finish_buffer(ptr %visit, ptr %description, ptr %memory, ptr %result)
+  call void @set_pointer(ptr %args, i64 13, ptr @ready)
+  call void @set_pointer(ptr %args, i64 14, ptr %buffer)
+  ret ptr null
+}
+
+define ptr @Buffer_CopyToMemory(ptr %args) nounwind {
+  %visit = alloca %Visit
+  %original = call ptr @pointer(ptr %args, i64 2)
+  %memory = call ptr @pointer(ptr %args, i64 3)
+  call void @enter(ptr %visit)
+  %object = call ptr @contents(ptr %original)
+  %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr @python_copy, ptr @format.OL, ptr %object, ptr %memory)
+  %buffer = call ptr @finish_buffer(ptr %visit, ptr %original, ptr %memory, ptr %result)
+  call void @set_pointer(ptr %args, i64 4, ptr %buffer)
+  ret ptr null
+}
+
+; Executables
+
+define ptr @LoadedExecutable_GetExecutable(ptr %args) nounwind {
+  %executable = call ptr @pointer(ptr %args, i64 2)
+  %handles = call ptr @at(ptr %executable, i64 $HANDLES)
+  atomicrmw add ptr %handles, i64 1 seq_cst
+  call void @set_pointer(ptr %args, i64 3, ptr %executable)
+  ret ptr null
+}
+
+define ptr @Executable_Destroy(ptr %args) nounwind {
+  %executable = call ptr @pointer(ptr %args, i64 2)
+  %absent = icmp eq ptr %executable, null
+  br i1 %absent, label %done, label %drop
+drop:
+  %object = call ptr @pointer(ptr %executable, i64 $SELF)
+  %handles = call ptr @at(ptr %executable, i64 $HANDLES)
+  %before = atomicrmw sub ptr %handles, i64 1 seq_cst
+  %last = icmp eq i64 %before, 1
+  br i1 %last, label %release, label %done
+release:
+  call void @retire(ptr %object)
+  br label %done
+done:
+  ret ptr null
+}
+
+; Calls `python_execute(executable, the arguments' contents, args)` for a list of the outputs' contents.
+define ptr @LoadedExecutable_Execute(ptr %args) nounwind {
+entry:
+  %visit = alloca %Visit
+  %executable = call ptr @pointer(ptr %args, i64 2)
+  %argument.lists = call ptr @pointer(ptr %args, i64 4)
+  %arguments = load ptr, ptr %argument.lists
+  %count = call i64 @number(ptr %args, i64 6)
+  call void @enter(ptr %visit)
+  %list = call ptr @PyList_New(i64 %count)
+  br label %gather.test
+gather.test:
+  %i = phi i64 [0, %entry], [%i.next, %gather]
+  %gathered = icmp eq i64 %i, %count
+  br i1 %gathered, label %run, label %gather
+gather:
+  %argument = call ptr @pointer(ptr %arguments, i64 %i)
+  %object = call ptr @contents(ptr %argument)
+  call void @Py_IncRef(ptr %object)
+  call i32 @PyList_SetItem(ptr %list, i64 %i, ptr %object)
+  %i.next = add i64 %i, 1
+  br label %gather.test
+run:
+  %self = call ptr @pointer(ptr %executable, i64 $SELF)
+  %results = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr @python_execute, ptr @format.OOL, ptr %self, ptr %list, ptr %args)
+  %failure = call ptr @failure_of(ptr %visit, ptr %results)
+  %sound = icmp eq ptr %failure, null
+  %descriptions = call ptr @pointer(ptr %executable, i64 $OUTPUTS)
+  %output.count = call i64 @number(ptr %executable, i64 $OUTPUT_COUNT)
+  %output.lists = call ptr @pointer(ptr %args, i64 7)
+  %outputs = load ptr, ptr %output.lists
+  br label %wrap.test
+wrap.test:
+  %k = phi i64 [0, %run], [%k.next, %wrap]
+  %wrapped = icmp eq i64 %k, %output.count
+  br i1 %wrapped, label %finish, label %choose
+choose:
+  br i1 %sound, label %take, label %wrap
+take:
+  %result = call ptr @PyList_GetItem(ptr %results, i64 %k)
+  br label %wrap
+wrap:
+  %owner = phi ptr [null, %choose], [%result, %take]
+  %description = call ptr @pointer(ptr %descriptions, i64 %k)
+  %memory = call ptr @pointer(ptr %description, i64 $MEMORY)
+  %buffer = call ptr @new_buffer(ptr %description, ptr %memory, ptr %owner, ptr %failure)
+  call void @set_pointer(ptr %outputs, i64 %k, ptr %buffer)
+  %k.next = add i64 %k, 1
+  br label %wrap.test
+finish:
+  call void @Py_DecRef(ptr %list)
+  call void @Py_DecRef(ptr %results)
+  call void @leave(ptr %visit)
+  %events = call ptr @pointer(ptr %args, i64 8)
+  %unwatched = icmp eq ptr %events, null
+  br i1 %unwatched, label %done, label %signal
+signal:
+  %event = call ptr @copy_error(ptr %failure, ptr @ready)
+  store ptr %event, ptr %events
+  br label %done
+done:
+  call void @free(ptr %failure)
+  ret ptr null
+}
