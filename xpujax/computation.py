@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from xpujax import jax_private
+from xpujax import callbacks, jax_private
 from xpujax.lowering.importer import Module
 from xpujax.runtime.options import current_options
 from xpujax.runtime.placeholder import Placeholder
@@ -62,15 +62,20 @@ class Computation:
         def function(*arguments: Any) -> list[Any]:
             return self.evaluate(*arguments)
 
-        def amend(module: Module) -> Module:
+        def amend(keepalive: object, module: Module) -> Module:
+            module = module.without_tokens()
             sources = (self.source,) * len(module.sources)
             return dataclasses.replace(module, name=self.name, donated=self.donated, sources=sources)
 
         function.__name__ = self.name
+        callbacks.install()
         with jax.enable_x64(self._x64):
             traced = jax.jit(function, keep_unused=True).trace(*map(_struct, self.in_avals))
-            module = traced.lower(lowering_platforms=("xpu",)).compiler_ir("stablehlo")
-        return wrap(module, jaxpr=self.closed, amend=amend)
+            lowered = traced.lower(lowering_platforms=("xpu",))
+        # JAX's object owns the callbacks that the module names, so it has to last until the import.
+        return wrap(
+            lowered.compiler_ir("stablehlo"), jaxpr=self.closed, amend=functools.partial(amend, lowered)
+        )
 
     def executable(self) -> Executable:
         key = current_options().compile_key

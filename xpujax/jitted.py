@@ -42,10 +42,11 @@ def jit(
 class _Traced:
     computation: Computation
     out_tree: Any
+    tracers: Sequence[Any]  # of an outer transformation, which the function closes over
 
     def call(self, leaves: Sequence[Any], executable: Executable | None = None) -> Any:
         computation = self.computation
-        arguments = [*computation.consts, *leaves]
+        arguments = [*computation.consts, *self.tracers, *leaves]
         if jax_private.is_tracing() or any(isinstance(x, jax.core.Tracer) for x in arguments):
             return self.out_tree.unflatten(xpu_call_p.bind(*arguments, computation=computation))
         results = computation.run(arguments, executable)
@@ -139,9 +140,11 @@ class Jitted:
             raise
         if traced is None:
             staged = self._jitted.trace(*args, **kwargs)
-            donated = [k for k, info in enumerate(jax.tree.leaves(staged.args_info)) if info.donated]
-            traced = _Traced(Computation(staged.jaxpr, self._name, self._source, donated), staged.out_tree)
-            if not any(isinstance(const, jax.core.Tracer) for const in traced.computation.consts):
+            tracers, infos = jax_private.closed_over_tracers(staged), jax.tree.leaves(staged.args_info)
+            donated = [k for k, info in enumerate(infos, len(tracers)) if info.donated]
+            computation = Computation(staged.jaxpr, self._name, self._source, donated)
+            traced = _Traced(computation, staged.out_tree, tracers)
+            if not tracers:
                 self._traces[key] = traced
         return traced, leaves
 
