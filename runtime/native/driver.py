@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import platform
 import string
 import threading
 from pathlib import Path
@@ -19,7 +20,10 @@ class Driver:
     def __init__(self) -> None:
         numbers = {member.name: member.value for kind in (abi.Run, abi.Stop, abi.Opcode) for member in kind}
         template = string.Template(Path(__file__).with_suffix(".ll").read_text())
-        code = engine.compile_object(template.substitute(numbers, RECORD_WORDS=abi.RECORD_WORDS), host())
+        # LLVM's reset of the floating-point state marks the x87 registers as full, so that fmod gives NaN.
+        emms = "call void @llvm.x86.mmx.emms()" if platform.machine() == "x86_64" else ""
+        text = template.substitute(numbers, RECORD_WORDS=abi.RECORD_WORDS, EMPTY_X87_STACK=emms)
+        code = engine.compile_object(text, host())
         imports = {name: engine.python_function(name) for name in _PYTHON_FUNCTIONS}
         library = engine.link(code, ["drive", "reset_pool", "add_worker"], imports)
         word = ctypes.c_int64
