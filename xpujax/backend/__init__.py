@@ -3,8 +3,29 @@
 Every JAX program imports this module and calls `initialize`, so it loads nothing unless it is asked for.
 """
 
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import jax.stages
+
+    from xpujax.stages import Lowered
+
+__all__ = ["lowered"]
+
 PLATFORM = "xpu"
 _OLDEST_JAX, _NEWEST_JAX = (0, 10, 2), (0, 12)
+
+
+def lowered(compiled: jax.stages.Compiled) -> Lowered:
+    """Our stages and report for what `jax.jit(f).lower(...).compile()` gave, under the current options."""
+    from xpujax.backend.executable import BY_FINGERPRINT
+    from xpujax.runtime.options import current_options
+
+    executable = BY_FINGERPRINT.get(getattr(compiled.runtime_executable(), "fingerprint", b""))
+    if executable is None:
+        raise ValueError("this program was not compiled for the XPU; set JAX_PLATFORMS=xpu")
+    return executable.lowered(current_options())
 
 
 def initialize() -> None:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import math
+import warnings
 from typing import Any
 
 import numpy as np
 
 from xpujax.backend import abi
 from xpujax.backend.device import Device
-from xpujax.backend.failures import ArgumentError
-from xpujax.runtime import dtypes, memory
+from xpujax.backend.failures import GONE, ArgumentError
+from xpujax.runtime import memory
 from xpujax.runtime.dtypes import Array, DType, Shape
 from xpujax.runtime.options import current_options
+from xpujax.runtime.placeholder import Placeholder
+from xpujax.runtime.source import caller_source
 
 # Skip-run keeps what the host gives it up to this size: programs put scalars and read them back.
 _KEPT_BYTES = 4096
@@ -28,24 +30,33 @@ def from_host(device: Device, args: abi.Words) -> Any:
         raise ArgumentError("the chip has no 1-bit integer type")
     shape = tuple(abi.words_at(dimensions)[:rank])
     steps = tuple(abi.words_at(strides)[:rank]) if stride_count else None
-    return _place(device, dtype, shape, lambda: _host_view(data, dtype, shape, steps))
+    return _place(device, _host_view(data, dtype, shape, steps))
 
 
 def duplicate(device: Device, contents: Any) -> Any:
     if contents is None:
-        raise ArgumentError("the array was deleted or donated, or the call that made it failed")
-    is_backed = isinstance(contents, np.ndarray)
-    return _place(
-        device, dtypes.from_numpy(contents.dtype), contents.shape, (lambda: contents) if is_backed else None
-    )
+        raise ArgumentError(f"the array {GONE}")
+    return _place(device, contents)
 
 
-def _place(device: Device, dtype: DType, shape: Shape, values: Any) -> Any:
-    options, nbytes = current_options(), math.prod(shape) * dtype.itemsize
+def _place(device: Device, values: Array | Placeholder) -> Array | Placeholder:
+    options = current_options()
     if options is not device.options:
         device.adopt(options)
-    device.admit(f"an array {dtypes.type_text(dtype, shape)}", nbytes)
-    return memory.aligned_copy(values())
+    device.admit(values)
+    if isinstance(values, Placeholder) or (options.skip_run and values.nbytes > _KEPT_BYTES):
+        return Placeholder(values.shape, values.dtype, options)
+    return memory.aligned_copy(values)
+
+
+def warn_of_zeros(device: Device) -> None:
+    """Called soon after a placeholder is read, since jaxlib allows no Python during the read."""
+    if not device.has_warned:
+        device.has_warned = True
+        file, line, _ = caller_source().frame or (__file__, 0, "")
+        warnings.warn_explicit(
+            "skip-run computes nothing, so device arrays read as zeros", RuntimeWarning, file, line
+        )
 
 
 def _host_view(address: int, dtype: DType, shape: Shape, strides: Shape | None) -> Array:

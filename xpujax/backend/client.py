@@ -9,15 +9,16 @@ from typing import Any
 
 from jaxlib.mlir.dialects import stablehlo
 
-from xpujax import __version__, jax_private
-from xpujax.backend import PLATFORM, abi, arrays, failures
+from xpujax import __version__, callbacks, jax_private
+from xpujax.backend import PLATFORM, abi, arrays, failures, summary
 from xpujax.backend.abi import Query, Word, Words
-from xpujax.backend.device import Device
+from xpujax.backend.device import DEVICES, Device
 from xpujax.backend.executable import BY_FINGERPRINT, DeviceExecutable
 from xpujax.backend.front import Front, keep_forever
 from xpujax.runtime.errors import CompileError, XpuError
 from xpujax.runtime.options import current_options
 from xpujax.runtime.program import Role, aligned
+from xpujax.runtime.source import caller_source
 
 
 class Client:
@@ -29,13 +30,13 @@ class Client:
             execute=DeviceExecutable.execute,
             answer=self._answer,
             explain=failures.explain,
-            read_unbacked=lambda: None,
+            read_unbacked=lambda: arrays.warn_of_zeros(DEVICES[0]),
         )
-        self.devices = [Device(0, options, self._front.do_nothing)]
-        self._by_memory = {device.memory: device for device in self.devices}
+        DEVICES.append(Device(0, options, self._front.do_nothing))
+        self._by_memory = {device.memory: device for device in DEVICES}
         self._heap = heap = abi.Heap()
         self._handle = heap.record(abi.CLIENT)
-        handles = heap.array([device.handle for device in self.devices])
+        handles = heap.array([device.handle for device in DEVICES])
         abi.fill(
             self._handle,
             Client_PlatformName=heap.text(PLATFORM),
@@ -48,6 +49,8 @@ class Client:
         version = tuple(map(int, stablehlo.get_current_version().split(".")))
         self._attributes = heap.named_values({"stablehlo_current_version": version})
         jax_private.load_plugin(PLATFORM, self._front.capsule(), self._compile_through)
+        callbacks.install()
+        summary.print_at_exit_if_skipping()
 
     def _put(self, args_address: int) -> Any:
         args = abi.words_at(args_address)
@@ -61,7 +64,7 @@ class Client:
         with self._front.held_open():
             compiled = compile_module()
         try:
-            BY_FINGERPRINT[compiled.fingerprint].program(current_options())
+            BY_FINGERPRINT[compiled.fingerprint].note_caller(caller_source())
         except XpuError as error:
             raise failures.as_runtime_error(error) from error.__cause__
         return compiled
@@ -80,9 +83,9 @@ class Client:
         args[8] = self._handle
 
     def _device(self, number: int) -> Device:
-        if number >= len(self.devices):
+        if number >= len(DEVICES):
             raise failures.ArgumentError(f"there is no device {PLATFORM}:{number}")
-        return self.devices[number]
+        return DEVICES[number]
 
     def _look_up(self, args: Words) -> None:
         args[4] = self._device(args[3] & 0xFFFFFFFF).handle
@@ -97,13 +100,13 @@ class Client:
         code, size = abi.words_at(args[3])[2:4]
         front = self._front
         executable = DeviceExecutable(
-            ctypes.string_at(code, size), self.devices[0], front.delete, front.do_nothing
+            ctypes.string_at(code, size), DEVICES[0], front.delete, front.do_nothing
         )
         keep_forever(executable)  # until jaxlib destroys its handles
         args[6] = executable.handle
 
     def _memory_stats(self, args: Words) -> None:
-        device = next(device for device in self.devices if device.handle == args[2])
+        device = next(device for device in DEVICES if device.handle == args[2])
         in_use, peak, allocations, capacity = device.statistics(current_options())
         _clear_results(args)
         args[3] = in_use
@@ -111,7 +114,7 @@ class Client:
             args[word], args[word + 1] = value, True  # each is followed by whether it is set
 
     def _compiled_memory_stats(self, args: Words) -> None:
-        program = _executable(args).program(current_options())
+        program = _executable(args).loaded(current_options()).program
         results = [(tensor.storage.role, aligned(tensor.storage.nbytes)) for tensor in program.results]
         _clear_results(args)
         args[3] = program.role_bytes(Role.CONSTANT)
@@ -123,7 +126,17 @@ class Client:
 
     def _cost_analysis(self, args: Words) -> None:
         executable = _executable(args)
-        args[4], args[3] = executable.heap.named_values({})
+        report = executable.loaded(current_options()).report()
+        costs = {
+            "flops": report.flops,
+            "matrix flops": report.matrix_flops,
+            "bytes accessed": report.bytes["global"] + report.bytes["l3"],
+            **{f"{level} bytes accessed": amount for level, amount in report.bytes.items()},
+            "launches": report.launches,
+            "estimated_seconds": report.seconds,
+        }
+        executable.costs = abi.Heap()  # jaxlib has copied the previous answer
+        args[4], args[3] = executable.costs.named_values(costs)
 
 
 def _executable(args: Words) -> DeviceExecutable:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import gc
+from typing import Any
 
 from xpujax.backend import PLATFORM, abi
 from xpujax.backend.abi import Word
+from xpujax.runtime import dtypes
 from xpujax.runtime.errors import OptionError, OutOfMemoryError
 from xpujax.runtime.options import Options
 from xpujax.runtime.program import aligned
 from xpujax.runtime.units import format_bytes
 
 MEMORY_KIND = "device"
+DEVICES: list[Device] = []  # filled when JAX starts the backend
 
 
 class Device:
@@ -23,6 +26,7 @@ class Device:
         self.options = options  # those of the latest use
         self.running_bytes = 0  # what programs in progress hold, beside arrays
         self.peak_bytes = 0
+        self.has_warned = False  # that skip-run's arrays read as zeros
         self._heap = heap = abi.Heap()
         self.handle, self.memory = heap.record(abi.DEVICE), heap.record(abi.MEMORY)
         abi.words_at(self.memory)[Word.HOME] = self.handle
@@ -65,7 +69,7 @@ class Device:
                 gc.collect()
             if self.bytes_in_use:
                 raise OptionError(self._refusal(options))
-            self.peak_bytes = 0
+            self.peak_bytes, self.has_warned = 0, False
         self.options = options
 
     def _refusal(self, options: Options) -> str:
@@ -93,9 +97,11 @@ class Device:
             self.peak_bytes = max(self.peak_bytes, total)
         return True
 
-    def admit(self, label: str, nbytes: int) -> None:
+    def admit(self, array: Any) -> None:
         """Raises `OutOfMemoryError` unless a new array fits."""
+        nbytes = array.nbytes
         if not self.has_room(aligned(nbytes)):
+            label = f"an array {dtypes.type_text(dtypes.from_numpy(array.dtype), array.shape)}"
             chip, held = self.options.chip, self.bytes_in_use
             raise OutOfMemoryError(
                 f"{label} needs {format_bytes(nbytes)} ({nbytes:,} bytes) of global memory, but other "

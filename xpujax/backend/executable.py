@@ -13,15 +13,16 @@ from xpujax import jax_private
 from xpujax.backend import abi
 from xpujax.backend.abi import Word
 from xpujax.backend.device import MEMORY_KIND, Device
-from xpujax.backend.failures import ArgumentError
+from xpujax.backend.failures import GONE, ArgumentError
 from xpujax.lowering import importer
 from xpujax.lowering.expand.registry import RULES
 from xpujax.runtime import dtypes
 from xpujax.runtime.loaded import LoadedProgram
 from xpujax.runtime.memory import aligned_copy
 from xpujax.runtime.options import Options, current_options
-from xpujax.runtime.program import Program, Role, aligned
+from xpujax.runtime.program import Role, aligned, walk
 from xpujax.runtime.program_verify import check_fits
+from xpujax.runtime.source import Source, is_library
 from xpujax.stages import Lowered
 
 _numbers = itertools.count()
@@ -34,22 +35,21 @@ class _Variant:
     def __init__(self, loaded: LoadedProgram) -> None:
         program = loaded.program
         self.loaded, self.donated = loaded, sorted(program.donated)
-        self.argument_bytes = program.role_bytes(Role.ARGUMENT)
-        self.own_bytes = program.global_bytes - self.argument_bytes
+        self.global_bytes = program.global_bytes
+        self.own_bytes = program.global_bytes - program.role_bytes(Role.ARGUMENT)
         self.sizes = [aligned(tensor.nbytes) for tensor in program.arguments]
 
 
 class DeviceExecutable:
     def __init__(self, code: bytes, device: Device, delete: Callable[[int], int], do_nothing: int) -> None:
-        self._code, self._device, self._delete = code, device, delete
-        self._parsed = [importer.parse(code)]  # until its first use: it is many times the size of the code
+        self._module, self._device, self._delete = importer.parse(code), device, delete
         self._variants: dict[Hashable, _Variant] = {}
-        self._latest: tuple[Options | None, Any] = None, None
-        self.heap = abi.Heap()
-        self.handle = self._describe(importer.import_module(self._parsed[0], RULES), do_nothing)
+        self._is_eager = False
+        self._heap, self.costs = abi.Heap(), abi.Heap()
+        self.handle = self._describe(importer.import_module(self._module, RULES), do_nothing)
 
     def _describe(self, module: importer.Module, do_nothing: int) -> int:
-        heap, device, results = self.heap, self._device, module.graph.results
+        heap, device, results = self._heap, self._device, module.graph.results
         # JAX passes a token as an empty array of booleans, and takes it back as one.
         types = [abi.TYPE_NUMBERS[dtypes.BOOL if x.dtype is dtypes.TOKEN else x.dtype] for x in results]
         outputs = [
@@ -85,20 +85,26 @@ class DeviceExecutable:
         BY_FINGERPRINT[fingerprint] = self
         return handle
 
-    def lowered(self, options: Options) -> Lowered:
-        try:
-            module = self._parsed.pop()
-        except IndexError:
-            module = importer.parse(self._code)
-        return Lowered(module, options=options)
+    def note_caller(self, caller: Source) -> None:
+        """A program with no line but its caller's is an eager op, which other lines will share."""
+        steps = walk(self.loaded(current_options()).program.steps)
+        sources = (each for step in steps for each in getattr(step, "sources", (step.source,)))
+        self._is_eager = all(_line(source) in (None, _line(caller)) for source in sources)
+        for variant in self._variants.values():
+            variant.loaded.eager = self._is_eager
 
-    def program(self, options: Options) -> Program:
-        return self._variant(options).loaded.program
+    def lowered(self, options: Options) -> Lowered:
+        return Lowered(self._module, options=options)
+
+    def loaded(self, options: Options) -> LoadedProgram:
+        return self._variant(options).loaded
 
     def _variant(self, options: Options) -> _Variant:
         key = options.compile_key
         if key not in self._variants:
-            self._variants[key] = _Variant(self.lowered(options).compile().loaded)
+            loaded = self.lowered(options).compile().loaded
+            loaded.eager = self._is_eager
+            self._variants[key] = _Variant(loaded)
         return self._variants[key]
 
     def execute(self, arguments: list[Any], args_address: int) -> list[Any]:
@@ -106,30 +112,24 @@ class DeviceExecutable:
         options, device = current_options(), self._device
         if options is not device.options:
             device.adopt(options)
-        latest, variant = self._latest
-        if options is not latest:
-            variant = self._variant(options)
-            self._latest = options, variant
+        variant = self._variants.get(options.compile_key) or self._variant(options)
         for argument in arguments:
             if argument is None:
-                position = [x is None for x in arguments].index(True)
-                raise ArgumentError(
-                    f"argument {position} was deleted or donated, or the call that made it failed"
-                )
+                raise ArgumentError(f"argument {[x is None for x in arguments].index(True)} {GONE}")
         held = variant.own_bytes
         if variant.donated:
             held = self._donate(variant, arguments, abi.words_at(args_address))
         elif not device.has_room(held):
             self._refuse(variant, held)
+        others = device.array_bytes.value + device.running_bytes + held - variant.global_bytes
         device.running_bytes += held
         try:
-            return variant.loaded.run(arguments, options)
+            return variant.loaded.run(arguments, options, others if others > 0 else 0)
         finally:
             device.running_bytes -= held
 
     def _refuse(self, variant: _Variant, more: int) -> None:
-        program = variant.loaded.program
-        check_fits(program, self._device.bytes_in_use + more - program.global_bytes)
+        check_fits(variant.loaded.program, self._device.bytes_in_use + more - variant.global_bytes)
 
     def _donate(self, variant: _Variant, arguments: list[Any], args: abi.Words) -> int:
         """Deletes the donated arrays, once the run is sure to start. Gives the bytes that it will hold."""
@@ -149,6 +149,13 @@ class DeviceExecutable:
                 raise ArgumentError(f"argument {position} was deleted or donated by another thread")
             held += variant.sizes[position]
         return held
+
+
+def _line(source: Source) -> tuple[str, int, str] | None:
+    frame = source.frame
+    if frame is None or is_library(frame.file):
+        return None
+    return frame.file, frame.line, frame.function.rpartition(".")[2]
 
 
 def _check_unshared(buffers: list[int], donated: list[int]) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 from types import TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.errors import JaxRuntimeError
 
 from xpujax.backend.abi import Code
 from xpujax.runtime.errors import CompileError, OptionError, OutOfMemoryError, XpuError
+
+GONE = "was deleted or donated, or the call that made it failed"
 
 
 class ArgumentError(XpuError):
@@ -48,7 +50,7 @@ def verdict(error: BaseException) -> Verdict:
 
 
 @functools.cache
-def _also_runtime_error(kind: type[XpuError]) -> type[Exception]:
+def _also_runtime_error(kind: type) -> Any:
     return type(kind.__name__, (kind, JaxRuntimeError), {"__module__": kind.__module__})
 
 
@@ -56,16 +58,12 @@ def as_runtime_error(error: BaseException) -> BaseException:
     """What other backends raise, with its status code; an error of ours keeps its own class too."""
     if isinstance(error, JaxRuntimeError) or not isinstance(error, Exception):
         return error
-    message = f"{_code(error).name}: {_message(error)}"
-    if not isinstance(error, XpuError):
-        wrapper: Exception = JaxRuntimeError(message)
-        wrapper.__cause__ = error
-        return wrapper
-    kind = _also_runtime_error(type(error))
-    twin = kind.__new__(kind)
-    JaxRuntimeError.__init__(twin, message)
-    twin.__cause__ = error.__cause__
-    vars(twin).update(vars(error))
+    code, is_ours = _code(error), isinstance(error, XpuError)
+    kind = _also_runtime_error(type(error)) if is_ours else JaxRuntimeError
+    twin: Exception = kind.__new__(kind)
+    JaxRuntimeError.__init__(twin, f"{code.name}: {_message(error)}", int(code))
+    twin.__cause__ = error.__cause__ if is_ours else error
+    vars(twin).update(vars(error) if is_ours else {})
     return twin
 
 
