@@ -52,6 +52,13 @@ def constant(data: Array) -> Value:
     return emit(ops.Constant(np.ascontiguousarray(data)), (), [(dtype, data.shape)])[0]
 
 
+def known(x: Value) -> Array | None:
+    """The elements of `x`, if it is a constant."""
+    if (splat := splat_of(x)) is not None:
+        return np.full(x.shape, splat.value)
+    return x.op.data if isinstance(x.op, ops.Constant) else np.empty(x.shape, int) if x.size == 0 else None
+
+
 def splat_of(x: Value) -> Expr | None:
     """The constant that fills `x`, if one is known to."""
     return x.op.expr if isinstance(x.op, ops.Map) and x.op.expr.is_const else None
@@ -269,8 +276,10 @@ def contract(
     if left.size == 0 or right.size == 0:
         return full(shape, 0, dtype)
     involved = (left.dtype, right.dtype, dtype)
-    bits = max(32, *(each.bits for each in involved))
-    summed = dtypes.named(f"f{bits}") if any(each.is_float for each in involved) else dtypes.signed(bits)
+    bits = max(32, *(each.bits // 2 if each.kind == "complex" else each.bits for each in involved))
+    kinds = {each.kind for each in involved}
+    summed = dtypes.signed(bits) if kinds.isdisjoint(["float", "complex"]) else dtypes.named(f"f{bits}")
+    summed = dtypes.complex_of(summed) if "complex" in kinds else summed
     product = emit(ops.Dot(tuple(left_axes), tuple(right_axes), mode), (left, right), [(summed, shape)])[0]
     return convert(product, dtype)
 

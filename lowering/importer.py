@@ -22,7 +22,7 @@ from xpujax.lowering.graph import Graph, Node, Type, Value
 from xpujax.lowering.ops import Hlo
 from xpujax.lowering.rewrite import rewrite
 from xpujax.runtime import dtypes
-from xpujax.runtime.dtypes import Array, DType
+from xpujax.runtime.dtypes import Array, DType, Shape
 from xpujax.runtime.errors import CompileError
 from xpujax.runtime.source import UNKNOWN, Frame, Source
 
@@ -205,6 +205,7 @@ class _Importer:
         self.location = functools.cache(self._location)
         self.attribute = functools.cache(self._attribute)
         self.types: dict[Any, tuple[Type, ...]] = {}
+        self.partitions = getattr(_optional(module, "mhlo.num_partitions"), "value", 1)
         self.scope, self.depth, self.count = "", 0, 0
 
     def run(self) -> Module:
@@ -266,8 +267,7 @@ class _Importer:
     def node(self, operation: Any) -> Node:
         name = operation.name.removeprefix("stablehlo.")
         source, primitive = self.location(operation.location)
-        attributes = operation.attributes
-        attrs = {key: self.attribute(attributes[key]) for key in attributes}
+        attrs = self.attributes(operation, name, source)
         regions = tuple([self.region(region, source) for region in operation.regions])
         operands, results = list(operation.operands), list(operation.results)
         inputs = self.read(operands)
@@ -289,6 +289,10 @@ class _Importer:
             members = operands[0].type
             sizes = [len(self.leaves(members.get_type(k), source)) for k in range(attrs["index"] + 1)]
             inputs = inputs[sum(sizes[:-1]) : sum(sizes)]
+        elif name == "sdy.manual_computation" and self.partitions > 1:
+            self.problems[
+                f"{source}: shard_map spans several devices, and this is a program for one chip"
+            ] = None
         elif name.startswith("chlo.") and name not in self.has_rule and _SHIELD not in self.module.attributes:
             raise _NeedsDecomposition
         types = [self.leaves(result.type, source) for result in results]
@@ -299,6 +303,25 @@ class _Importer:
         for result, leaves in zip(results, types, strict=True):
             self.values[result] = tuple(itertools.islice(outputs, len(leaves)))
         return node
+
+    def attributes(self, operation: Any, name: str, source: Source) -> dict[str, Any]:
+        """The bindings abort on a dense attribute of complex numbers, so only what a rule needs is touched."""
+        attributes = operation.attributes
+        keys = list(attributes)
+        if name == "constant":
+            dtype, shape = self.leaves(operation.result.type, source)[0]
+            if dtype.kind == "complex":
+                return {"value": _elements(attributes[keys.index("value")], dtype, shape)}
+            keys = ["value"]
+        elif name == "composite" and attributes["name"].value not in self.has_rule:
+            keys = ["name"]
+        elif name == "custom_call" and _SHIELD not in keys:
+            keys = (
+                keys if f"@{attributes['call_target_name'].value}" in self.has_rule else ["call_target_name"]
+            )
+        elif name.startswith("chlo.") and name not in self.has_rule:
+            keys = []
+        return {key: self.attribute(attributes[key]) for key in keys}
 
     def leaves(self, mlir_type: Any, source: Source) -> tuple[Type, ...]:
         if known := self.types.get(mlir_type):
@@ -338,7 +361,10 @@ class _Importer:
     def _attribute(self, attribute: Any) -> Any:
         """Plain Python values; StableHLO's structures become dicts and its enumerations strings."""
         if isinstance(attribute, ir.DenseElementsAttr):
-            return _elements(attribute)
+            try:
+                return _elements(attribute, *_type(attribute.type))
+            except ValueError:
+                return None  # the op's result has the same type, and is reported with its line
         if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr | ir.DenseBoolArrayAttr):
             return tuple(attribute)
         if isinstance(attribute, ir.ArrayAttr):
@@ -407,11 +433,7 @@ def _type(mlir_type: Any) -> Type:
     return _dtype(mlir_type.element_type), shape
 
 
-def _elements(attribute: Any) -> Array | None:
-    try:
-        dtype, shape = _type(attribute.type)
-    except ValueError:
-        return None  # the op's result has the same type, and is reported with its line
+def _elements(attribute: Any, dtype: DType, shape: Shape) -> Array:
     if 0 in shape:
         return np.empty(shape, dtype.numpy)
     if dtype.numpy.isbuiltin == 1 and dtype.kind != "complex":
@@ -424,7 +446,7 @@ def _elements(attribute: Any) -> Array | None:
 
 def _printed_elements(attribute: Any, dtype: DType) -> Array:
     """The bindings give no buffer for complex and non-NumPy types, so their printed form has to do."""
-    body = str(attribute).removeprefix("dense<").partition("> :")[0]
+    body = str(attribute).partition("dense<")[2].partition("> :")[0]
     if body.startswith('"0x'):
         return np.frombuffer(bytes.fromhex(body[3:-1]), dtype.numpy)
     part = np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "complex" else dtype.numpy

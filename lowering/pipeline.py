@@ -25,8 +25,10 @@ from xpujax.lowering.passes.loops import count_trips, drop_invariants
 from xpujax.lowering.passes.matmul_modes import matmul_modes
 from xpujax.lowering.passes.place import place
 from xpujax.lowering.passes.simplify import simplify
+from xpujax.lowering.passes.split_complex import split_complex, with_signature
 from xpujax.lowering.passes.split_reductions import split_reductions
 from xpujax.lowering.passes.tile import tile
+from xpujax.runtime.chip import Chip
 from xpujax.runtime.errors import VerifyError
 from xpujax.runtime.options import Options
 from xpujax.runtime.program import Program
@@ -44,6 +46,7 @@ def _passes(module: Module, options: Options) -> list[tuple[str, Callable[[Any],
         ("black-list", partial(black_list, listed=options.black_list)),
         ("matmul-modes", partial(matmul_modes, options=options)),
         ("expand", partial(expand, chip=chip)),
+        ("split-complex", split_complex),
         ("drop-invariants", drop_invariants),
         ("fold", fold),
         ("count-trips", count_trips),
@@ -53,11 +56,13 @@ def _passes(module: Module, options: Options) -> list[tuple[str, Callable[[Any],
         ("dce", dce),
         ("fuse", partial(fuse, chip=chip)),
         ("tile", partial(tile, chip=chip)),
-        (
-            "plan-memory",
-            lambda graph: place(bufferize(graph, chip, module.name, module.donated, module.sources)),
-        ),
+        ("plan-memory", partial(_plan_memory, module=module, chip=chip)),
     ]
+
+
+def _plan_memory(graph: Graph, module: Module, chip: Chip) -> Program:
+    program = place(bufferize(graph, chip, module.name, module.donated, module.sources))
+    return with_signature(program, module.graph)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from xpujax.lowering import build
 from xpujax.lowering.expand.registry import Operation, native
 from xpujax.lowering.expand.windows import Window, padded, read_windows
@@ -22,6 +24,20 @@ def _dot_general(op: Operation) -> Value:
 
     (left, right), mode = op.inputs, op.attrs.get("mode", "")
     return build.contract(left, axes_of(left, "lhs"), right, axes_of(right, "rhs"), op.dtype, op.shape, mode)
+
+
+@native("dot")
+def _dot(op: Operation) -> Value:
+    left, right = op.inputs
+    free = range(len(op.shape))
+    left_axes, right_axes = [*free[: left.rank - 1], len(free)], [len(free), *free[left.rank - 1 :]]
+    return build.contract(left, left_axes, right, right_axes, op.dtype, op.shape)
+
+
+@native("dynamic_conv")
+def _dynamic_conv(op: Operation) -> Value:
+    attrs = {**op.attrs, "padding": op.constant(2)}
+    return _convolution(dataclasses.replace(op, attrs=attrs, inputs=op.inputs[:2]))
 
 
 @native("convolution")

@@ -22,6 +22,18 @@ def _dynamic_update_slice(op: Operation) -> Value:
     return build.dynamic_update(op.inputs[0], op.inputs[1], op.inputs[2:])
 
 
+@native("real_dynamic_slice")
+def _real_dynamic_slice(op: Operation) -> Value:
+    x, starts, _, steps = op.inputs
+    position = ops.axes(op.shape)
+    coordinates = [
+        clamp(build.index_arg(d, starts.dtype) + i * build.index_arg(x.rank + d, steps.dtype), 0, n - 1)
+        for d, (i, n) in enumerate(zip(position, x.shape, strict=True))
+    ]
+    indices = [build.broadcast(k, op.shape) for k in build.columns(starts) + build.columns(steps)]
+    return build.view(x, op.shape, coordinates, indices)
+
+
 class _Windows:
     """What gather and scatter share: a tensor of `shape` whose elements lie in windows of `operand`."""
 
@@ -68,9 +80,9 @@ class _Windows:
         return all_of((start >= 0) & (start <= self.last_start[d]) for d, start in self.starts.items())
 
 
-@native("gather")
+@native("gather", "dynamic_gather")
 def _gather(op: Operation) -> Value:
-    operand, indices = op.inputs
+    operand, indices = op.inputs[:2]
     if operand.size == 0:
         return build.full(op.shape, 0, op.dtype)
     numbers = op["dimension_numbers"]
@@ -92,7 +104,7 @@ def _scatter(op: Operation) -> Sequence[Value]:
     count = len(op.types)
     operands, indices, updates = op.inputs[:count], op.inputs[count], op.inputs[count + 1 :]
     if updates[0].size == 0:
-        return operands
+        return [build.convert(x, dtype) for x, (dtype, _) in zip(operands, op.types, strict=True)]
     numbers = op["scatter_dimension_numbers"]
     windows = _Windows(
         *(operands[0], indices, updates[0].shape),

@@ -1,28 +1,35 @@
-"""Ops that make tensors or move their elements to places known at compile time."""
+"""Ops that make tensors or move their elements to places known at compile time.
+
+A dynamic op whose result has a static shape is its static twin.
+"""
 
 from __future__ import annotations
 
+import numpy as np
+
 from xpujax.lowering import build
-from xpujax.lowering.expand.registry import Operation, native, rule
+from xpujax.lowering.expand.registry import NUMBERS, Operation, Unsupported, native, rule
 from xpujax.lowering.graph import Value
 
 
 @native("constant")
 def _constant(op: Operation) -> Value:
+    if not isinstance(op["value"], np.ndarray):
+        raise Unsupported("its value is not a dense array")
     return build.constant(op["value"])
 
 
-@native("iota")
+@native("iota", "dynamic_iota", on=NUMBERS)
 def _iota(op: Operation) -> Value:
     return build.iota(op.shape, op["iota_dimension"], op.dtype)
 
 
-@native("broadcast_in_dim")
+@native("broadcast_in_dim", "dynamic_broadcast_in_dim")
 def _broadcast_in_dim(op: Operation) -> Value:
     return build.broadcast(op.inputs[0], op.shape, op["broadcast_dimensions"])
 
 
-@native("reshape")
+@native("reshape", "dynamic_reshape")
 def _reshape(op: Operation) -> Value:
     return build.reshape(op.inputs[0], op.shape)
 
@@ -51,3 +58,18 @@ def _pad(op: Operation) -> Value:
 @rule("concatenate")
 def _concatenate(op: Operation) -> Value:
     return build.concatenate(op.inputs, op["dimension"])
+
+
+@rule("dynamic_pad")
+def _dynamic_pad(op: Operation) -> Value:
+    return build.pad(op.inputs[0], op.inputs[1], *(op.constant(k).tolist() for k in (2, 3, 4)))
+
+
+@native("broadcast")
+def _broadcast(op: Operation) -> Value:
+    return build.broadcast(op.inputs[0], op.shape, range(len(op["broadcast_sizes"]), len(op.shape)))
+
+
+@native("get_dimension_size")
+def _get_dimension_size(op: Operation) -> Value:
+    return build.full((), op.inputs[0].shape[op["dimension"]], op.dtype)

@@ -20,9 +20,17 @@ Folder = Callable[[Sequence[Value], Sequence[Value], Sequence[Expr], bool], Sequ
 
 
 def _identity(op: str, dtype: DType) -> Expr | None:
+    if dtype.kind == "complex" and op not in ("add", "mul"):
+        return None
     lowest, highest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
     identities = {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": -1, "max": lowest, "min": highest}
     return const(identities[op], dtype) if op in identities else None
+
+
+def _is_filled_with(x: Value, value: Expr) -> bool:
+    if (splat := build.splat_of(x)) is not None:
+        return bool(splat.value == value.value)
+    return isinstance(x.op, ops.Map) and x.op.expr is value
 
 
 def _is_arg_extremum(inputs: Sequence[Value], combine: Sequence[Expr]) -> bool:
@@ -45,8 +53,7 @@ def _fold(
         return folder(inputs, init, combine, not _is_arg_extremum(inputs, combine))
     wide = (apply(operation, arg(0, identity.dtype), arg(1, identity.dtype)),)
     totals = folder([build.convert(inputs[0], identity.dtype)], [build.generate((), identity)], wide, False)
-    given = build.splat_of(init[0])
-    if given is None or given.value != identity.value:
+    if not _is_filled_with(init[0], identity):
         totals = build.combined(wide, [build.convert(init[0], identity.dtype)], totals)
     return [build.convert(totals[0], dtype)]
 

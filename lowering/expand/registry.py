@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from xpujax.lowering import ops
+from xpujax.lowering import build, ops
 from xpujax.lowering.graph import Graph, Type, Value
 from xpujax.runtime.chip import Chip
-from xpujax.runtime.dtypes import DType, Shape
+from xpujax.runtime.dtypes import Array, DType, Shape
 from xpujax.runtime.expr import Expr, arg, select
 from xpujax.runtime.walk import call
 
@@ -49,6 +49,11 @@ class Operation:
         if attribute not in self.attrs:
             raise Unsupported(f"it lacks the attribute {attribute}")
         return self.attrs[attribute]
+
+    def constant(self, position: int) -> Array:
+        if (elements := build.known(self.inputs[position])) is None:
+            raise Unsupported(f"dynamic shapes are not supported: operand {position} is not a constant")
+        return elements
 
     @property
     def dtype(self) -> DType:
