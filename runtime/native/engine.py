@@ -7,6 +7,7 @@ import ctypes
 import functools
 import hashlib
 import itertools
+import json
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ import llvmlite.binding as llvm
 
 from xpujax.runtime.errors import VerifyError
 from xpujax.runtime.isa import Kernel
+from xpujax.runtime.native.cache import cached
 from xpujax.runtime.native.host import Host, host
 from xpujax.runtime.native.kernel import ENTRY, translate
 from xpujax.runtime.native.routines import is_routine, write_routine
@@ -93,7 +95,8 @@ def python_function(name: str) -> int:
 
 @functools.cache
 def _routine(name: str, target: Host) -> Any:
-    return link(compile_object(write_routine(name, target).text(), target), [name], {})
+    code = cached(name, target, lambda: compile_object(write_routine(name, target).text(), target))
+    return link(code, [name], {})
 
 
 def fingerprint(kernel: Kernel) -> str:
@@ -105,15 +108,21 @@ def load_kernels(kernels: Sequence[Kernel], target: Host) -> dict[Kernel, Native
         return {kernel: _load(kernel, target) for kernel in dict.fromkeys(kernels)}
 
 
+def _compile(kernel: Kernel, target: Host) -> bytes:
+    """A line of what loading has to know, then the object code."""
+    translation = translate(kernel, target)
+    routines = list(filter(is_routine, translation.function.externals))
+    header = json.dumps([translation.scratch_bytes, translation.work, routines])
+    return f"{header}\n".encode() + compile_object(translation.function.text(), target)
+
+
 def _load(kernel: Kernel, target: Host) -> NativeKernel:
     key = fingerprint(kernel), target
     if key not in _kernels:
-        translation = translate(kernel, target)
-        routines = {
-            name: _routine(name, target)[name] for name in translation.function.externals if is_routine(name)
-        }
-        library = link(compile_object(translation.function.text(), target), [ENTRY], routines)
-        _kernels[key] = NativeKernel(library[ENTRY], translation.scratch_bytes, translation.work, library)
+        header, _, code = cached(*key, lambda: _compile(kernel, target)).partition(b"\n")
+        scratch_bytes, work, routines = json.loads(header)
+        library = link(code, [ENTRY], {name: _routine(name, target)[name] for name in routines})
+        _kernels[key] = NativeKernel(library[ENTRY], scratch_bytes, work, library)
         if len(_kernels) > _KEPT_KERNELS:
             _kernels.popitem(last=False)
     _kernels.move_to_end(key)
