@@ -12,9 +12,12 @@ import math
 from collections.abc import Mapping, Sequence
 
 from xpujax.lowering import ops
-from xpujax.lowering.emit.tiles import Spans, TileWriter, axis_number, even_size, footprint, unit_stride_axis
+from xpujax.lowering.emit.shared_memory import Sharing, sharings
+from xpujax.lowering.emit.spans import Spans, axis_number, unit_stride_axis
+from xpujax.lowering.emit.tiles import TileWriter, even_size, footprint
 from xpujax.runtime import isa
 from xpujax.runtime.chip import Chip
+from xpujax.runtime.cost.estimate import kernel_seconds
 from xpujax.runtime.expr import Expr, arg, is_costly, node, terms
 from xpujax.runtime.isa import Buffer, Tile
 from xpujax.runtime.walk import call, find, postorder
@@ -22,6 +25,8 @@ from xpujax.runtime.walk import call, find, postorder
 _SMALLEST_SHARE = 1024  # elements; a core's transfers cost more than its work on fewer
 _TRANSPOSE_EDGE = 32
 _ROWS_AT_ONCE = 2  # in a reduction down columns
+_CHAINS = 4  # vectors of partial totals, so that a fold does not wait for each addition to finish
+_LIGHT_FOLD = 12  # subexpressions; a heavier fold has other work to do meanwhile
 
 
 def emit_cluster(fusion: ops.Fusion, params: Sequence[Buffer], chip: Chip) -> tuple[isa.Kernel, str]:
@@ -83,17 +88,28 @@ class _Emitter:
     # Tile sizes
 
     def run(self) -> tuple[isa.Kernel, str]:
-        sizes = self._sizes(resident=True) if self.passes > 1 else None
-        reason = "a whole row fits in local memory, so it is read once" if sizes else ""
+        chip, sizes = self.chip, self._sizes(resident=True) if self.passes > 1 else None
         resident, sizes = sizes is not None, sizes or self._sizes(resident=False)
         assert sizes is not None
-        if self.passes > 1 and not resident:
-            reason = f"a row does not fit in local memory, so each of {self.passes} passes reads it again"
-        kernel = self._write(sizes, resident).kernel(isa.Engine.CLUSTER, self.chip.clusters, self.chip.cores)
+        kernel, sharing = self._fastest(sizes, resident)
         tile = "x".join(str(sizes[a]) for a in sorted(sizes)) or "1"
-        used = f"{kernel.footprint(isa.Space.LOCAL):,} of {self.chip.local.capacity:,} bytes of local memory"
-        note = f"tiles of {tile} over {list(self.extents)} take {used}, on {kernel.clusters * kernel.cores} cores"
-        return kernel, "; ".join(filter(None, [note, reason]))
+        used = f"{kernel.footprint(isa.Space.LOCAL):,} of {chip.local.capacity:,} bytes of local memory"
+        notes = [f"tiles of {tile} over {list(self.extents)} take {used}, on {kernel.clusters * kernel.cores} cores"]
+        if resident:
+            notes.append("a whole row fits in local memory, so it is read once")
+        elif self.passes > 1:
+            notes.append(f"a row does not fit in local memory, so each of {self.passes} passes reads it again")
+        return kernel, "; ".join(filter(None, [*notes, sharing.reason()]))
+
+    def _fastest(self, sizes: Mapping[int, int], resident: bool) -> tuple[isa.Kernel, Sharing]:
+        """Of the ways to use shared memory, the one with the best estimate."""
+        chip, writer = self.chip, self._write(sizes, resident)
+        plain = writer.kernel(isa.Engine.CLUSTER, chip.clusters, chip.cores)
+        choices = [(plain, Sharing(plain.cores))]
+        for each in sharings(self.spans, self.params, sizes, writer.fetches, plain.cores, chip):
+            kernel = self._write(sizes, resident, each).kernel(isa.Engine.CLUSTER, chip.clusters, each.cores)
+            choices.append((kernel, each))
+        return min(choices, key=lambda choice: kernel_seconds(choice[0], chip) if choices[1:] else 0)
 
     def _sizes(self, resident: bool) -> dict[int, int] | None:
         extents, lanes, capacity = self.extents, self.chip.lanes, self.chip.local.capacity
@@ -148,8 +164,9 @@ class _Emitter:
 
     # Instructions
 
-    def _write(self, sizes: Mapping[int, int], resident: bool) -> TileWriter:
-        writer, fusion = TileWriter(self.spans, self.params, sizes), self.fusion
+    def _write(self, sizes: Mapping[int, int], resident: bool, sharing: Sharing | None = None) -> TileWriter:
+        writer, fusion = TileWriter(self.spans, self.params, sizes, sharing), self.fusion
+        writer.keep_rows()
         roots = [self._pass_roots(level) for level in range(self.passes)]
         for level in range(self.passes):
             folds = [k for k, own in enumerate(self.levels) if own == level]
@@ -186,14 +203,7 @@ class _Emitter:
     def _worth_keeping(
         self, writer: TileWriter, now: Sequence[Expr], later: Sequence[Sequence[Expr]]
     ) -> list[Expr]:
-        costly: set[Expr] = set()
-        for expr in postorder(now, writer.ready):
-            if (
-                expr not in writer.ready
-                and expr.op != "load"
-                and (is_costly(expr) or not costly.isdisjoint(expr.args))
-            ):
-                costly.add(expr)
+        costly = writer.costly_parts(now)
         reused = postorder([x for roots in later for x in roots], costly)
         return [x for x in reused if x in costly and self.spans(x) == self.spans.all]
 
@@ -215,7 +225,12 @@ class _Emitter:
         dimensions = tuple(d for d, a in enumerate(writer.dimensions) if a in self.inner)
         lanes = 1
         if folds[0].kind != "ordered" and len(writer.dimensions) - 1 in dimensions:
-            lanes = min(self.chip.lanes, 1 << (writer.sizes[writer.dimensions[-1]] - 1).bit_length())
+            length = writer.sizes[writer.dimensions[-1]]
+            lanes = min(self.chip.lanes, 1 << (length - 1).bit_length())
+            parts = postorder([*exprs, *combine])
+            is_light = len(parts) <= _LIGHT_FOLD and not any(map(is_costly, parts))
+            if folds[0].kind == "reduce" and is_light and length >= 4 * _CHAINS * lanes:
+                lanes *= _CHAINS
         fields = (
             *(writer.shape(self.spans.all), inputs, tuple(totals.values())),
             *(exprs[: len(values)], tuple(combine), exprs[len(values) :], dimensions, resume, lanes),

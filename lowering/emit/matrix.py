@@ -9,7 +9,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from xpujax.lowering import ops
-from xpujax.lowering.emit.tiles import Spans, TileWriter, axis_number, even_size, footprint, unit_stride_axis
+from xpujax.lowering.emit.spans import Spans, axis_number, unit_stride_axis
+from xpujax.lowering.emit.tiles import TileWriter, even_size, footprint
 from xpujax.runtime import isa
 from xpujax.runtime.chip import Chip
 from xpujax.runtime.expr import Expr, node, terms
@@ -56,8 +57,9 @@ class _Emitter:
         )
         used = f"{kernel.footprint(isa.Space.LOCAL):,} of {self.chip.matrix_buffer:,} bytes"
         return kernel, (
-            f"tiles of {'x'.join(map(str, tile))} over m, n, k = {whole} take {used} on {kernel.clusters} matrix units: "
-            "the best estimate among those that fit, weighing idle units and padding against re-reading operands"
+            f"tiles of {'x'.join(map(str, tile))} over m, n, k = {whole} take {used} on {kernel.clusters} "
+            "matrix units: the best estimate among those that fit, weighing idle units and padding against "
+            "re-reading operands"
         )
 
     def _volume(self, axes: Iterable[int], sizes: Mapping[int, int] | None = None) -> int:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any
 
 from xpujax.lowering import ops
 from xpujax.lowering.emit.local_memory import share_storage
+from xpujax.lowering.emit.shared_memory import Sharing
+from xpujax.lowering.emit.spans import Span, Spans, axis_number
 from xpujax.runtime import isa
 from xpujax.runtime.dtypes import INDEX, DType
 from xpujax.runtime.expr import (
@@ -16,6 +20,7 @@ from xpujax.runtime.expr import (
     ZERO,
     Expr,
     arg,
+    const,
     counter,
     is_costly,
     lane,
@@ -25,51 +30,19 @@ from xpujax.runtime.expr import (
     weighted_sum,
 )
 from xpujax.runtime.isa import Buffer, Space, Tile
-from xpujax.runtime.walk import postorder, substitute_all
-
-Span = frozenset[int]  # the axes that something varies along
-
-
-def unit_stride_axis(offset: Expr) -> int | None:
-    return next(
-        (axis_number(a) for a, stride in terms(offset)[0].items() if a.op == "var" and stride == 1), None
-    )
-
-
-def axis_number(axis: Expr) -> int:
-    return int(axis.attr[0][1:])
-
-
-class Spans:
-    """The axes that each of a fusion's expressions varies along."""
-
-    def __init__(self, fusion: ops.Fusion) -> None:
-        self.fusion = fusion
-        self.all = frozenset(range(len(fusion.extents)))
-        self.outer = self.all - set(fusion.inner)
-        self._known: dict[Expr, Span] = {}
-
-    def __call__(self, *roots: Expr) -> Span:
-        known = self._known
-        for expr in postorder(roots, known):
-            if expr in known:
-                continue
-            if expr.op == "var":
-                known[expr] = frozenset([axis_number(expr)])
-            elif expr.op == "folded" and self.fusion.folds[expr.attr[0]].kind != "scan":
-                known[expr] = self.outer
-            else:
-                is_everywhere = expr.op in ("folded", "old")
-                known[expr] = self.all if is_everywhere else frozenset().union(*[known[x] for x in expr.args])
-        return frozenset().union(*[known[root] for root in roots])
+from xpujax.runtime.walk import postorder, substitute, substitute_all
 
 
 class TileWriter:
     """`sizes` gives the tile's size along each axis, in the order that tiles are laid out."""
 
-    def __init__(self, spans: Spans, params: Sequence[Buffer], sizes: Mapping[int, int]) -> None:
+    def __init__(
+        self, spans: Spans, params: Sequence[Buffer], sizes: Mapping[int, int], sharing: Sharing | None = None
+    ) -> None:
         self.spans, self.fusion, self.sizes = spans, spans.fusion, sizes
-        self.params = params
+        self.params, self.sharing = params, sharing or Sharing(1)
+        self.mirrors = dict(self.sharing.mirrors)
+        self.rows: dict[Expr, Tile] = {}  # the current tile of each row that is in shared memory
         self.outputs = params[len(params) - len(self.fusion.writes) :]
         extents = self.fusion.extents
         self.dimensions = [a for a, size in sizes.items() if size > 1]
@@ -79,6 +52,7 @@ class TileWriter:
         self.body: list[isa.Instruction] = []
         self.buffers: dict[Buffer, Span] = {}
         self.ready: dict[Expr, Tile] = {}  # what is in local memory now
+        self.fetches: collections.Counter[Expr] = collections.Counter()  # of each load
 
     # Tiles
 
@@ -120,36 +94,46 @@ class TileWriter:
                 write = self.fusion.writes[load.attr]
                 far = self.far_tile(self.outputs[load.attr], write.offset, write.valid)
             else:
-                far = self.far_tile(self.params[load.attr], load.args[0])
+                param = self.params[load.attr]
+                far = self.rows.get(load) or self.far_tile(self.mirrors.get(param, param), load.args[0])
             if load not in self.ready:
                 transfers.append((load, far))
         for load, far in transfers:
             if load not in self.ready:
+                self.fetches.update([load] if load.op == "load" else [])
                 self.ready[load] = self.new_tile("x", load.dtype, self.spans(load))
                 self.body.append(isa.Dma(self.shape(self.spans(load)), self.ready[load], far))
         self.fence()
 
+    def keep_rows(self) -> None:
+        for load, buffer in self.sharing.rows:
+            (a,) = self.fusion.inner
+            length = self.fusion.extents[a]
+            start, first = isa.core_id(self.sharing.cores) * length, {ops.axis(a, length): ZERO}
+            far = self.far_tile(self.params[load.attr], substitute(load.args[0], first))
+            self.body.append(isa.Dma((const(length),), Tile(buffer, start, (1,)), Tile(far.buffer, far.offset, (1,))))
+            self.rows[load] = Tile(buffer, start + self.starts[a], (1,) * len(self.dimensions))
+        self.fence()
+
     def hoist(self, roots: Sequence[Expr], varying: Span) -> None:
         """Readies what `roots` load, or compute at a cost, without varying along all of `varying`."""
-        parts = self._parts(roots)
-        costly: set[Expr] = set()
-        for expr in parts:
-            if (
-                expr not in self.ready
-                and expr.op != "load"
-                and (is_costly(expr) or not costly.isdisjoint(expr.args))
-            ):
-                costly.add(expr)
+        costly = self.costly_parts(roots)
         lesser = {x for x in costly if not varying <= self.spans(x) and not all(a.is_const for a in x.args)}
-        largest = [x for x in postorder(roots, lesser | self._stops(parts)) if x in lesser]
+        largest = [x for x in self._parts(roots, lesser) if x in lesser]
         for span in dict.fromkeys(map(self.spans, largest)):
             self.compute([x for x in largest if self.spans(x) == span])
 
-    def _parts(self, roots: Sequence[Expr]) -> list[Expr]:
-        return postorder(roots, _ReadyOrLoad(self.ready))
+    def _parts(self, roots: Sequence[Expr], whole: Container[Expr] = ()) -> list[Expr]:
+        """Subexpressions, down to what is loaded, is ready or is in `whole`."""
+        return postorder(roots, _Where(lambda x: x.op == "load" or x in self.ready or x in whole))
 
-    def _stops(self, parts: Sequence[Expr]) -> set[Expr]:
-        return {x for x in parts if x in self.ready or x.op == "load"}
+    def costly_parts(self, roots: Sequence[Expr]) -> set[Expr]:
+        """What is not ready yet, and takes a costly operation to compute."""
+        costly: set[Expr] = set()
+        for x in self._parts(roots):
+            if x not in self.ready and x.op != "load" and (is_costly(x) or not costly.isdisjoint(x.args)):
+                costly.add(x)
+        return costly
 
     def loads_in(self, roots: Sequence[Expr]) -> list[Expr]:
         return [x for x in self._parts(roots) if x.op in ("load", "old")]
@@ -232,19 +216,19 @@ class TileWriter:
         tiles = math.prod(each.hi + 1 for each in counters)
         clusters = min(clusters, tiles)
         shared = self.storage()
-        body = isa.with_buffers((isa.Spread(counters, tuple(self.body)),), shared)
-        buffers = tuple(shared.get(buffer, buffer) for buffer in self.buffers)
+        body = self.sharing.prologue() + isa.with_buffers((isa.Spread(counters, tuple(self.body)),), shared)
+        buffers = (*self.sharing.buffers, *(shared.get(buffer, buffer) for buffer in self.buffers))
         return isa.Kernel(
             engine, clusters, min(cores, -(-tiles // clusters)), tuple(self.params), buffers, body
         )
 
 
-class _ReadyOrLoad:
-    def __init__(self, ready: Mapping[Expr, Tile]) -> None:
-        self.ready = ready
+class _Where:
+    def __init__(self, holds: Callable[[Any], bool]) -> None:
+        self.holds = holds
 
     def __contains__(self, expr: object) -> bool:
-        return isinstance(expr, Expr) and (expr.op == "load" or expr in self.ready)
+        return self.holds(expr)
 
 
 def footprint(needs: Sequence[tuple[Span, int]], sizes: Mapping[int, int]) -> int:

@@ -44,6 +44,11 @@ def estimate(launch: Launch, chip: Chip) -> Estimate:
     return placed.get(in_l3) or placed.setdefault(in_l3, _estimate(launch.kernel, counts, in_l3, chip))
 
 
+def kernel_seconds(kernel: Kernel, chip: Chip) -> float:
+    """With every operand in global memory, for choosing between kernels before memory is planned."""
+    return _estimate(kernel, count(kernel, chip), (False,) * len(kernel.params), chip).seconds
+
+
 def _estimate(kernel: Kernel, counts: Counts, in_l3: tuple[bool, ...], chip: Chip) -> Estimate:
     idle = np.zeros(kernel.clusters * kernel.cores)
 

@@ -19,7 +19,44 @@ from xpujax.runtime.walk import find
 
 
 def forward(kernel: isa.Kernel) -> Block:
-    return _Forwarder(kernel).block(kernel.body)
+    body = _without_shared_copies(kernel) if kernel.trusted else kernel.body
+    return _Forwarder(kernel, body).block(body)
+
+
+def _without_shared_copies(kernel: isa.Kernel) -> Block:
+    """If shared memory only ever holds copies of inputs, reads those instead, and needs no barrier.
+
+    This relies on what the compiler's kernels do: read a copy within its bounds, in the same trip of
+    any loop that makes it.
+    """
+    shared = {buffer for buffer in kernel.buffers if buffer.space is Space.SHARED}
+    if not shared or kernel.read & kernel.written & set(kernel.params):
+        return kernel.body
+    steps = list(isa.walk(kernel.body))
+    writers = [step for step in steps if any(tile.buffer in shared for tile in isa.writes(step))]
+    copies = {
+        step.target.buffer: step
+        for step in writers
+        if isinstance(step, isa.Dma)
+        and step.source.buffer.space is Space.GLOBAL
+        and step.source.strides == step.target.strides == (1,)
+        and not (step.source.index or step.target.index)
+    }
+    readers = (step for step in steps if any(tile.buffer in shared for tile in isa.reads(step)))
+    if not len(shared) == len(copies) == len(writers) or not all(isinstance(x, isa.Dma) for x in readers):
+        return kernel.body
+
+    def original(tile: Tile, _: isa.Extents) -> Tile:
+        if (copy := copies.get(tile.buffer)) is None:
+            return tile
+        offset = tile.offset - copy.target.offset + copy.source.offset
+        return dataclasses.replace(tile, buffer=copy.source.buffer, offset=offset)
+
+    def rest(block: Block) -> Block:
+        kept = (x for x in block if not isinstance(x, isa.Barrier) and x not in writers)
+        return tuple(isa.map_blocks(step, rest) for step in kept)
+
+    return tuple(_with_inputs(step, original) for step in rest(kernel.body))
 
 
 def _seen_through(
@@ -58,8 +95,8 @@ def _with_inputs(step: Instruction, change: Callable[[Tile, isa.Extents], Tile])
 
 
 class _Forwarder:
-    def __init__(self, kernel: isa.Kernel) -> None:
-        steps = list(isa.walk(kernel.body))
+    def __init__(self, kernel: isa.Kernel, body: Block) -> None:
+        steps = list(isa.walk(body))
         self.reads = collections.Counter(tile.buffer for step in steps for tile in isa.reads(step))
         self.writes = collections.Counter(tile.buffer for step in steps for tile in isa.writes(step))
         self.mutable = {step.register.attr[0] for step in steps if isinstance(step, isa.Assign | isa.Load)}

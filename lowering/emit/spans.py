@@ -1,0 +1,43 @@
+"""Which of a fusion's axes each expression varies along."""
+
+from __future__ import annotations
+
+from xpujax.lowering import ops
+from xpujax.runtime.expr import Expr, terms
+from xpujax.runtime.walk import postorder
+
+Span = frozenset[int]  # the axes that something varies along
+
+
+def unit_stride_axis(offset: Expr) -> int | None:
+    return next(
+        (axis_number(a) for a, stride in terms(offset)[0].items() if a.op == "var" and stride == 1), None
+    )
+
+
+def axis_number(axis: Expr) -> int:
+    return int(axis.attr[0][1:])
+
+
+class Spans:
+    """The axes that each of a fusion's expressions varies along."""
+
+    def __init__(self, fusion: ops.Fusion) -> None:
+        self.fusion = fusion
+        self.all = frozenset(range(len(fusion.extents)))
+        self.outer = self.all - set(fusion.inner)
+        self._known: dict[Expr, Span] = {}
+
+    def __call__(self, *roots: Expr) -> Span:
+        known = self._known
+        for expr in postorder(roots, known):
+            if expr in known:
+                continue
+            if expr.op == "var":
+                known[expr] = frozenset([axis_number(expr)])
+            elif expr.op == "folded" and self.fusion.folds[expr.attr[0]].kind != "scan":
+                known[expr] = self.outer
+            else:
+                is_everywhere = expr.op in ("folded", "old")
+                known[expr] = self.all if is_everywhere else frozenset().union(*[known[x] for x in expr.args])
+        return frozenset().union(*[known[root] for root in roots])
