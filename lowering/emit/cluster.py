@@ -94,11 +94,12 @@ class _Emitter:
         kernel, sharing = self._fastest(sizes, resident)
         tile = "x".join(str(sizes[a]) for a in sorted(sizes)) or "1"
         used = f"{kernel.footprint(isa.Space.LOCAL):,} of {chip.local.capacity:,} bytes of local memory"
-        notes = [f"tiles of {tile} over {list(self.extents)} take {used}, on {kernel.clusters * kernel.cores} cores"]
+        cores = kernel.clusters * kernel.cores
+        notes = [f"tiles of {tile} over {list(self.extents)} take {used}, on {cores} cores"]
         if resident:
             notes.append("a whole row fits in local memory, so it is read once")
         elif self.passes > 1:
-            notes.append(f"a row does not fit in local memory, so each of {self.passes} passes reads it again")
+            notes.append(f"a row does not fit in local memory, so each of {self.passes} passes fetches it")
         return kernel, "; ".join(filter(None, [*notes, sharing.reason()]))
 
     def _fastest(self, sizes: Mapping[int, int], resident: bool) -> tuple[isa.Kernel, Sharing]:

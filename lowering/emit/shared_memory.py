@@ -61,7 +61,9 @@ def sharings(
         along = spans(load)
         repeated = spans.all if along - spans.outer else spans.outer
         fetches = math.prod(-(-extents[a] // sizes[a]) for a in repeated - along)
-        traffic[params[load.attr]] += count * fetches * math.prod(extents[a] for a in along) * load.dtype.itemsize
+        traffic[params[load.attr]] += (
+            count * fetches * math.prod(extents[a] for a in along) * load.dtype.itemsize
+        )
 
     room, mirrors = chip.shared.capacity, {}
     for far, moved in traffic.most_common():

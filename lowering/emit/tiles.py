@@ -111,7 +111,9 @@ class TileWriter:
             length = self.fusion.extents[a]
             start, first = isa.core_id(self.sharing.cores) * length, {ops.axis(a, length): ZERO}
             far = self.far_tile(self.params[load.attr], substitute(load.args[0], first))
-            self.body.append(isa.Dma((const(length),), Tile(buffer, start, (1,)), Tile(far.buffer, far.offset, (1,))))
+            self.body.append(
+                isa.Dma((const(length),), Tile(buffer, start, (1,)), Tile(far.buffer, far.offset, (1,)))
+            )
             self.rows[load] = Tile(buffer, start + self.starts[a], (1,) * len(self.dimensions))
         self.fence()
 

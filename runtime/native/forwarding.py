@@ -19,7 +19,7 @@ from xpujax.runtime.walk import find
 
 
 def forward(kernel: isa.Kernel) -> Block:
-    body = _without_shared_copies(kernel) if kernel.trusted else kernel.body
+    body = _without_shared_copies(kernel) if getattr(kernel, "trusted", True) else kernel.body
     return _Forwarder(kernel, body).block(body)
 
 
