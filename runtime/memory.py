@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from xpujax.runtime.dtypes import Array, DType, Shape
 from xpujax.runtime.program import ALIGNMENT
 
+_word_at = ctypes.c_int64.from_address
+
 
 def address_of(array: Array) -> int:
-    return int(array.ctypes.data)
+    """The pointer that follows the object's header. `array.ctypes.data` takes five times as long."""
+    return _word_at(id(array) + object.__basicsize__).value
 
 
 def allocate(nbytes: int) -> Array:
@@ -27,23 +29,27 @@ def typed(block: Array, dtype: DType, shape: Shape, offset: int = 0) -> Array:
     return np.ndarray(shape, dtype.numpy, block, offset if math.prod(shape) else 0)
 
 
+_LARGEST_SPARE = 1 << 30  # bytes; a larger arena goes back to the system after each run
 _spare_arenas: list[Array] = []
 
 
-@contextlib.contextmanager
-def borrowed_arena(nbytes: int) -> Iterator[Array]:
+class borrowed_arena:
     """Runs take turns with one arena, because touching fresh pages costs more than most kernels do."""
-    try:
-        arena = _spare_arenas.pop()
-    except IndexError:
-        arena = allocate(0)
-    if arena.size < nbytes:
-        del arena
-        arena = allocate(nbytes)
-    try:
-        yield arena
-    finally:
-        _spare_arenas[:] = [arena]
+
+    def __init__(self, nbytes: int) -> None:
+        try:
+            self.arena = _spare_arenas.pop()
+        except IndexError:
+            self.arena = allocate(0)
+        if self.arena.size < nbytes:
+            del self.arena
+            self.arena = allocate(nbytes)
+
+    def __enter__(self) -> Array:
+        return self.arena
+
+    def __exit__(self, *_: object) -> None:
+        _spare_arenas[:] = [self.arena] if self.arena.size <= _LARGEST_SPARE else []
 
 
 def aligned_copy(array: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import callback, checkify, compiler, config, core, debugging, xla_bridge
+from jax._src import callback, checkify, compiler, config, core, debugging, dtypes, xla_bridge
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import linalg
 from jax._src.lib import xla_client
@@ -48,6 +48,13 @@ def adopt(array: Array, aval: Any) -> Any:
         return wrap_key(adopt(array, core.physical_aval(aval)), aval)
     sharding, devices = _placement()
     return pxla.batched_device_put(aval, sharding, [array], devices, committed=False)
+
+
+def register_array_type(kind: type, aval_of: Callable[[Any], Any], read: Callable[[Any], Any]) -> None:
+    """Lets JAX trace instances of `kind` as they are. It calls `read` only to put one on a device."""
+    core.pytype_aval_mappings[kind] = aval_of
+    dtypes.register_canonicalize_value_handler(kind, lambda x: x)
+    pxla.shard_arg_handlers[kind] = lambda xs, *placement: pxla.shard_args(*placement, list(map(read, xs)))
 
 
 def is_tracing() -> bool:
