@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from xpujax.atomic import atomic_write
@@ -124,7 +125,7 @@ def _values_of(name: Name, tensor: Any) -> Array:
 
 
 def _is_cast_to_fp16(array: Array) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, np.floating)) and array.dtype != np.float16
+    return jnp.issubdtype(array.dtype, np.floating) and array.dtype != np.float16
 
 
 def _as_fp16(name: Name, array: Array, stacklevel: int) -> Array:

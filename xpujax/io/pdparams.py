@@ -113,7 +113,8 @@ class _Builder:
             case Call("numpy.dtype", (str(code), *_), state=(_, "<" | ">" | "|" | "=" as byte_order, *_)):
                 if code not in _DTYPE_CODES:
                     raise self._reader.error(f"unknown dtype {code!r}; only numbers and booleans are loaded")
-                return np.dtype(byte_order + code)
+                dtype: np.dtype[Any] = np.dtype(byte_order + code)
+                return dtype
         raise self._reader.error("the dtype is damaged")
 
     def _bytes(self, node: Any) -> bytes | memoryview | None:
