@@ -173,7 +173,8 @@ class Assign(Instruction):
 class Signal(Instruction):
     """Sends `site` and `values` to the host for the first position where `condition` holds.
 
-    Prints and checks are both this. A `fatal` one ends the program.
+    Prints and checks are both this. A `fatal` one ends the program: at once or, if it is `held` in a
+    kernel that runs `in_order`, after the launch, unless one that is held with a higher rank turns up.
     """
 
     site: int
@@ -182,6 +183,7 @@ class Signal(Instruction):
     fatal: bool = False
     shape: Extents = ()
     inputs: tuple[Tile, ...] = ()
+    held: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -234,6 +236,10 @@ class Kernel:
     params: tuple[Buffer, ...]
     buffers: tuple[Buffer, ...]
     body: Block
+    trusted: bool = True  # if not, every access that could leave its buffer is checked first
+    in_order: bool = False  # clusters run one after another, not on several host threads
+    # What the checks that were added to the kernel mean. Their sites are -1, -2 and so on.
+    faults: tuple[Any, ...] = field(default=(), repr=False)
 
     @cached_property
     def written(self) -> frozenset[Buffer]:
@@ -276,6 +282,10 @@ def walk(block: Sequence[Instruction]) -> Iterator[Instruction]:
         yield step
         for inner in blocks(step):
             yield from walk(inner)
+
+
+def shape_of(step: Instruction) -> Extents:
+    return step.m + step.n + step.k if isinstance(step, Mma) else getattr(step, "shape", ())
 
 
 def writes(step: Instruction) -> tuple[Tile, ...]:

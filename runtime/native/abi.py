@@ -15,10 +15,11 @@ class Run(enum.IntEnum):
     SCRATCH_BYTES = 6
     THREADS = 7
     VISITS = 8  # for each record of the plan: how often it was reached, then its loop counter
-    CALLER = 9  # the driver's own from here on
-    PYTHON_STATE = 10
-    POLLED_AT = 11
-    WORDS = 12
+    HELD = 9  # the rank of the fault that waits for its launch to end, if any
+    CALLER = 10  # the driver's own from here on
+    PYTHON_STATE = 11
+    POLLED_AT = 12
+    WORDS = 13
 
 
 class Stop(enum.IntEnum):
@@ -44,5 +45,7 @@ RECORD_WORDS = 5
 # A signal is its site, cluster and core, then its values.
 SIGNAL_WORDS = 32
 LOG_CAPACITY = 16384
-# Its values are the barrier that core 0 waits at and the one that this core does, counted from 1; 0 is the end.
-DIVERGENT_BARRIER = -1
+# Two sites that belong to no kernel. The first one's values are the barrier that core 0 waits at and the
+# one that this core does, counted from 1; 0 is the end. The second adds values to the signal before it.
+DIVERGENT_BARRIER = 1 << 40
+CONTINUED = DIVERGENT_BARRIER + 1

@@ -6,8 +6,9 @@ each core is a state machine with memory of its own, which runs to its next barr
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xpujax.runtime import isa
@@ -21,10 +22,12 @@ from xpujax.runtime.native.ir import Function, Value, i64, register_type
 from xpujax.runtime.native.mma import mma
 from xpujax.runtime.native.nest import Nest, scalars, unless_empty
 from xpujax.runtime.program import aligned
+from xpujax.runtime.sanitize.bounds import guarded
 from xpujax.runtime.walk import postorder
 
 ENTRY = "kernel"
-_POLL_EVERY = 1 << 12  # loop iterations
+_POLL_EVERY = 1 << 20  # scalar operations, roughly
+_ABANDONED = -1  # in place of a barrier's number: the core was stopped, since a fault is held
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Translation:
 
 
 def translate(kernel: isa.Kernel, host: Host) -> Translation:
-    return _Translator(kernel, host).run()
+    return _Translator(guarded(kernel), host).run()
 
 
 class _Translator:
@@ -46,7 +49,9 @@ class _Translator:
         self.state, self.operands, self.cluster, self.scratch = self.f.params.values()
         self.steps = list(isa.walk(self.body))
         self.barriers = [self.f.new_label() for step in self.steps if isinstance(step, isa.Barrier)]
-        self.reached = 0
+        self.barriers_written = 0
+        self.reached = self.f.slot("i64")  # the barrier at which the core's turn ended
+        self.holds = kernel.in_order and any(isinstance(x, isa.Signal) and x.held for x in self.steps)
         self.exit, self.suspend = self.f.new_label(), self.f.new_label()
         self.addresses: dict[str, Value] = {}
         self.slots: dict[str, Value] = {}
@@ -68,8 +73,13 @@ class _Translator:
             self._lay_out(Space.LOCAL, self.workspace)
             with f.loop(i64(self.kernel.cores)) as self.core:
                 self.block(self.body)
+                f.jump(self.suspend, self.suspend)
         f.jump(self.exit, self.exit)
-        return Translation(f, self.scratch_bytes, _work(self.body, self.kernel.clusters * self.kernel.cores))
+        if self.holds:
+            with f.when(self._is_held()), f.when(f.compare("eq", self.cluster, self.kernel.clusters - 1)):
+                self._claim_stop()
+        workers = self.kernel.clusters * self.kernel.cores
+        return Translation(f, self.scratch_bytes, 0 if self.kernel.in_order else _work(self.body, workers))
 
     # Memory
 
@@ -113,8 +123,8 @@ class _Translator:
         local = [b for b in self.kernel.buffers if b.space is Space.LOCAL and not b.reuses]
         core_bytes = frame_bytes + sum(aligned(buffer.nbytes) for buffer in local)
         memories = self.workspace(core_bytes * self.kernel.cores)
-        waiting_at, first_reached, reached = f.slot("i64", initial=i64(0)), f.slot("i64"), f.slot("i64")
-        self.slots["reached."], round_, start = reached, f.new_label(), f.new_label()
+        waiting_at, first_reached = f.slot("i64", initial=i64(0)), f.slot("i64")
+        round_, start = f.new_label(), f.new_label()
         f.jump(round_, round_)
         with f.loop(cores) as self.core:
             self.frame = f.offset(memories, "i8", f.mul(self.core, core_bytes))
@@ -126,90 +136,115 @@ class _Translator:
             f.do(f"switch {f.load(waiting_at, 'i64')}, label %{start} [{cases}]")
             f.place(start)
             self.block(self.body)
-            f.store(i64(0), reached)
+            f.store(i64(0), self.reached)
             f.jump(self.suspend, self.suspend)
-            mine = f.load(reached, "i64")
+            mine = f.load(self.reached, "i64")
             with f.when(f.compare("eq", self.core, 0)):
                 f.store(mine, first_reached)
             first = f.load(first_reached, "i64")
-            with f.when(f.compare("ne", mine, first)):
-                self._send(abi.DIVERGENT_BARRIER, [first, mine], fatal=True)
+            both_ran = f.compare("ne", f.intrinsic("smin", mine, first), _ABANDONED)
+            with f.when(f.binary("and", both_ran, f.compare("ne", mine, first))):
+                self._stop(abi.DIVERGENT_BARRIER, [first, mine])
+        if self.holds:
+            with f.when(self._is_held()):
+                f.jump(self.exit)
         f.store(first := f.load(first_reached, "i64"), waiting_at)
         f.leave_unless(f.compare("eq", first, 0), round_)
 
     def _barrier(self) -> None:
-        self.reached += 1
-        self.f.store(i64(self.reached), self.slots["reached."])
-        self.f.jump(self.suspend, self.barriers[self.reached - 1])
+        self.barriers_written += 1
+        self.f.store(i64(self.barriers_written), self.reached)
+        self.f.jump(self.suspend, self.barriers[self.barriers_written - 1])
 
-    def _poll(self) -> None:
+    def _poll(self, work: int) -> None:
         f = self.f
-        left = f.add(f.load(self.countdown, "i64"), -1)
+        left = f.add(f.load(self.countdown, "i64"), -work)
         f.store(left, self.countdown)
-        with f.when(f.intrinsic("expect", f.compare("eq", left, 0), Value("false", "i1"))):
+        with f.when(f.intrinsic("expect", f.compare("sle", left, 0), Value("false", "i1"))):
             f.store(i64(_POLL_EVERY), self.countdown)
             stop = f.let(f"call i64 {f.item(self.state, Run.POLL, 'ptr').text}({self.state})", "i64")
             f.leave_unless(f.compare("eq", stop, 0), self.exit)
+            self._abandon_if_held()
 
-    def _repeat(self, condition: Callable[[], Value], body: Callable[[], None], polls: bool = True) -> None:
+    @contextlib.contextmanager
+    def _repeat(self, condition: Callable[[], Value], body: isa.Block, most_trips: float) -> Iterator[None]:
+        """A loop polls the host for Ctrl-C unless it is sure to be short."""
         head, after = self.f.new_label(), self.f.new_label()
         self.f.jump(head, head)
         self.f.leave_unless(condition(), after)
-        body()
-        if polls:
-            self._poll()
+        yield
+        self.block(body)
+        work = min(_work(body, 1) + 1, _POLL_EVERY)
+        if most_trips * work > _POLL_EVERY or any(isa.blocks(step) for step in body):
+            self._poll(work)
         self.f.jump(head, after)
 
-    def _count(
-        self, name: str, start: Value, stop: Value, step: int, body: Callable[[], None], polls: bool
-    ) -> None:
-        f, limit = self.f, f"stop.{self.f.new_label()}"
-        self._set(name, start)
+    @contextlib.contextmanager
+    def _count(self, start: Value, stop: Value, step: int, body: isa.Block, most_trips: int) -> Iterator[Value]:
+        """Gives each position, for the caller to set the counters by before `body` runs."""
+        f, name = self.f, self.f.new_label()
+        following, limit = f"next.{name}", f"stop.{name}"
+        self._set(following, start)
         self._set(limit, stop)
-
-        def trip() -> None:
-            body()
-            advance = f.add if step == 1 else lambda x, y: f.intrinsic("sadd.sat", x, i64(y))
-            self._set(name, advance(self._get(name), step))
-
-        self._repeat(lambda: f.compare("slt", self._get(name), self._get(limit)), trip, polls)
+        with self._repeat(lambda: f.compare("slt", self._get(following), self._get(limit)), body, most_trips):
+            position = self._get(following)
+            self._set(following, f.add(position, 1) if step == 1 else f.intrinsic("sadd.sat", position, i64(step)))
+            yield position
 
     def _spread(self, step: isa.Spread) -> None:
-        f, name = self.f, f"tile.{self.f.new_label()}"
+        f = self.f
         count, workers = math.prod(c.hi + 1 for c in step.counters), self.kernel.clusters * self.kernel.cores
         worker = f.add(f.mul(self.cluster, self.kernel.cores), self.core)
         start, stop = (f.binary("udiv", f.mul(f.add(worker, k), count), workers) for k in (0, 1))
-
-        def body() -> None:
-            rest = self._get(name)
+        with self._count(start, stop, 1, step.body, -(-count // workers)) as rest:
             for counter in reversed(step.counters[1:]):
                 self._set(counter.attr[0], f.binary("urem", rest, counter.hi + 1))
                 rest = f.binary("udiv", rest, counter.hi + 1)
             if step.counters:
                 self._set(step.counters[0].attr[0], rest)
-            self.block(step.body)
-
-        self._count(name, start, stop, 1, body, polls=count > _POLL_EVERY * workers)
 
     # Signals
 
-    def _send(self, site: int, values: list[Value], fatal: bool) -> None:
+    def _record(self, entry: Value, site: int, values: Sequence[Value]) -> None:
         f = self.f
-        if fatal:
-            claim = f"cmpxchg {f.offset(self.state, 'i64', Run.STOP)}, i64 0, i64 {abi.Stop.FAULT} seq_cst seq_cst"
-            kept = f.let(f"extractvalue {f.let(claim, '{i64, i1}')}, 1", "i1")
-            entry = i64(0)
-        else:
+        record = f.offset(f.item(self.state, Run.LOG, "ptr"), "i64", f.mul(entry, abi.SIGNAL_WORDS))
+        for position, word in enumerate([i64(site), self.cluster, self.core, *values][: abi.SIGNAL_WORDS]):
+            f.store(word, f.offset(record, "i64", position))
+
+    def _claim_stop(self) -> Value:
+        """Stops the run. True for the first thread to do so."""
+        f = self.f
+        claim = f"cmpxchg {f.offset(self.state, 'i64', Run.STOP)}, i64 0, i64 {abi.Stop.FAULT} seq_cst seq_cst"
+        return f.let(f"extractvalue {f.let(claim, '{i64, i1}')}, 1", "i1")
+
+    def _stop(self, site: int, values: Sequence[Value]) -> None:
+        with self.f.when(self._claim_stop()):
+            self._record(i64(0), site, values)
+        self.f.jump(self.exit)
+
+    def _is_held(self) -> Value:
+        return self.f.compare("ne", self.f.item(self.state, Run.HELD), 0)
+
+    def _abandon_if_held(self) -> None:
+        """After a fault a core computes on rubbish, so what else goes wrong with it is no news."""
+        if self.holds:
+            with self.f.when(self._is_held()):
+                self.f.store(i64(_ABANDONED), self.reached)
+                self.f.jump(self.suspend)
+
+    def _send(self, step: isa.Signal, values: Sequence[Value]) -> None:
+        f = self.f
+        if not step.fatal:
             before = f.let(f"atomicrmw add {f.offset(self.state, 'i64', Run.LOGGED)}, i64 1 seq_cst", "i64")
-            kept, entry = f.compare("slt", before, abi.LOG_CAPACITY), f.add(before, 1)
-        with f.when(kept):
-            record = f.offset(f.item(self.state, Run.LOG, "ptr"), "i64", f.mul(entry, abi.SIGNAL_WORDS))
-            for position, word in enumerate(
-                [i64(site), self.cluster, self.core, *values][: abi.SIGNAL_WORDS]
-            ):
-                f.store(word, f.offset(record, "i64", position))
-        if fatal:
-            f.jump(self.exit)
+            with f.when(f.compare("slt", before, abi.LOG_CAPACITY)):
+                self._record(f.add(before, 1), step.site, values)
+        elif step.held and self.holds:
+            with f.when(f.compare("slt", f.item(self.state, Run.HELD), step.held)):
+                f.store(i64(step.held), f.offset(self.state, "i64", Run.HELD))
+                self._record(i64(0), step.site, values)
+        else:
+            self._abandon_if_held()
+            self._stop(step.site, values)
 
     def _signal(self, step: isa.Signal) -> None:
         """Searches in vectors, and only on a hit goes back over the tile, one element at a time."""
@@ -228,7 +263,7 @@ class _Translator:
             nest = Nest(self, step.shape, step.inputs, width=1)
             with nest.loops(nest.dimensions), f.when(nest.evaluate([step.condition], step.inputs)[0]):
                 values = zip(nest.evaluate(step.values, step.inputs), step.values, strict=True)
-                self._send(step.site, [self._as_word(*pair) for pair in values], step.fatal)
+                self._send(step, [self._as_word(*pair) for pair in values])
                 f.jump(done)
         f.jump(done, done)
 
@@ -241,7 +276,7 @@ class _Translator:
 
     def block(self, block: isa.Block) -> None:
         for step in block:
-            with unless_empty(self, _shape(step)):
+            with unless_empty(self, isa.shape_of(step)):
                 self._instruction(step)
 
     def _instruction(self, step: isa.Instruction) -> None:
@@ -269,13 +304,12 @@ class _Translator:
                 self._spread(step)
             case isa.For():
                 start, stop = scalars(self, [step.start, step.stop])
-                is_leaf = not any(isinstance(x, isa.For | isa.While) for x in isa.walk(step.body))
-                polls = not is_leaf or step.stop.hi - step.start.lo > _POLL_EVERY * step.step
-                self._count(
-                    step.counter.attr[0], start, stop, step.step, lambda: self.block(step.body), polls
-                )
+                most_trips = (step.stop.hi - step.start.lo) // step.step + 1
+                with self._count(start, stop, step.step, step.body, most_trips) as position:
+                    self._set(step.counter.attr[0], position)
             case isa.While():
-                self._repeat(lambda: scalars(self, [step.condition])[0], lambda: self.block(step.body))
+                with self._repeat(lambda: scalars(self, [step.condition])[0], step.body, math.inf):
+                    pass
             case isa.If():
                 otherwise, after = f.new_label(), f.new_label()
                 f.leave_unless(scalars(self, [step.condition])[0], otherwise)
@@ -285,20 +319,16 @@ class _Translator:
                 f.jump(after, after)
 
 
-def _shape(step: isa.Instruction) -> isa.Extents:
-    return step.m + step.n + step.k if isinstance(step, isa.Mma) else getattr(step, "shape", ())
-
-
 def _work(block: isa.Block, workers: int) -> int:
-    """An estimate that only decides whether a launch is worth waking other threads for."""
+    """An estimate that only decides whether to wake other threads for a launch, and how often to poll."""
     total = 0
     for step in block:
         if isinstance(step, isa.Spread):
             total += math.prod(counter.hi + 1 for counter in step.counters) * _work(step.body, 1)
         elif isa.blocks(step):
             trips = (step.stop.hi - step.start.lo) // step.step if isinstance(step, isa.For) else 8
-            total += min(trips, 1 << 20) * sum(_work(inner, workers) for inner in isa.blocks(step))
+            total += min(max(trips, 1), 1 << 20) * sum(_work(inner, workers) for inner in isa.blocks(step))
         else:
             operations = len(postorder(getattr(step, "values", ()))) + 1
-            total += workers * (math.prod(extent.hi for extent in _shape(step)) * operations + 16)
+            total += workers * (math.prod(extent.hi for extent in isa.shape_of(step)) * operations + 16)
     return total

@@ -1,0 +1,160 @@
+"""What instructions touch, and the pieces that every check is built from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from xpujax.runtime import isa
+from xpujax.runtime.expr import FALSE, TRUE, ZERO, Expr, arg, lane, minimum, terms, weighted_sum
+from xpujax.runtime.isa import Buffer, Extents, Instruction, Tile
+from xpujax.runtime.sanitize.reports import Explain
+
+_MOST_SPLITS = 8  # of a bound into the cases of a `min` or a `max`
+
+
+class Inputs:
+    """The input tiles of an instruction that is being written."""
+
+    def __init__(self, tiles: Iterable[Tile] = ()) -> None:
+        self.tiles = tuple(tiles)
+
+    def __call__(self, tile: Tile) -> Expr:
+        self.tiles += (tile,) * (tile not in self.tiles)
+        return arg(self.tiles.index(tile), tile.buffer.dtype)
+
+
+@dataclass(frozen=True)
+class Access:
+    tile: Tile
+    shape: Extents
+    writes: bool
+    origin: int
+    when: Expr = TRUE  # a total is read only if it is resumed
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.tile.buffer
+
+    @property
+    def verb(self) -> str:
+        return "write" if self.writes else "read"
+
+    @property
+    def moving(self) -> list[tuple[int, Expr]]:
+        """The stride and the extent of each dimension that reaches other elements."""
+        return [(s, n) for s, n in zip(self.tile.strides, self.shape, strict=True) if s and n.hi > 1]
+
+    @property
+    def distinct(self) -> Extents:
+        """The shape without the repeats of a broadcast."""
+        along = self.tile.index.strides if self.tile.index else self.tile.strides
+        steps = zip(self.shape, self.tile.strides, along, strict=True)
+        return tuple(n if stride or other else minimum(n, 1) for n, stride, other in steps)
+
+    def reach(self, sign: int) -> Expr:
+        """How far the tile goes from its offset, up or down, given that it is not empty."""
+        return weighted_sum((_if_filled(n) - 1, stride) for stride, n in self.moving if stride * sign > 0)
+
+    def position(self, inputs: Inputs) -> Expr:
+        """The index of the current element in the buffer."""
+        lanes = (lane(d, n.hi) for d, n in enumerate(self.shape))
+        start = self.tile.offset + (inputs(self.tile.index) if self.tile.index else ZERO)
+        return start + weighted_sum(zip(lanes, self.tile.strides, strict=True))
+
+    def happens(self, inputs: Inputs) -> Expr:
+        skips = self.tile.index and self.tile.may_skip
+        return self.when & (inputs(self.tile.index).ne(isa.SKIP) if self.tile.index and skips else TRUE)
+
+    def over(self, buffer: Buffer, start: Expr = ZERO) -> Tile:
+        """The same elements of a shadow that begins at `start` in `buffer`."""
+        tile = self.tile
+        return Tile(buffer, start + tile.offset, tile.strides, tile.index, tile.may_skip)
+
+
+def _if_filled(extent: Expr) -> Expr:
+    return extent.args[0] if extent.op == "max" and extent.args[1] is ZERO else extent
+
+
+def highest(index: Expr, splits: int = _MOST_SPLITS) -> int:
+    """A tighter `hi`, which sees that `start + min(size, n - start)` is at most `n`."""
+    for atom, weight in terms(index)[0].items():
+        if splits and atom.op == ("min" if weight > 0 else "max"):
+            return min(index.hi, *(highest(index + (x - atom) * weight, splits - 1) for x in atom.args))
+    return index.hi
+
+
+def accesses(step: Instruction) -> list[Access]:
+    """The step's own, in the order that they happen: index tiles, then reads, then writes."""
+    shape, written = isa.shape_of(step), isa.writes(step)
+    sources: Sequence[Tile] = (step.source,) if isinstance(step, isa.Dma | isa.Load) else ()
+    if isinstance(step, isa.Map | isa.Reduce | isa.Signal):
+        sources = step.inputs
+    elif isinstance(step, isa.Mma):
+        m, n, k = len(step.m), len(step.n), len(step.k)
+        left, right, total = step.left.strides, step.right.strides, step.total.strides
+        sources = (
+            Tile(step.left.buffer, step.left.offset, left[:m] + (0,) * n + left[m:]),
+            Tile(step.right.buffer, step.right.offset, (0,) * m + right[k:] + right[:k]),
+        )
+        written = (Tile(step.total.buffer, step.total.offset, total + (0,) * k),)
+    indices = [tile.index for tile in (*sources, *written) if tile.index]
+    found = [Access(tile, shape, False, step.origin) for tile in (*indices, *sources)]
+    if isinstance(step, isa.Reduce | isa.Mma) and step.resume is not FALSE:
+        totals = step.totals if isinstance(step, isa.Reduce) else written
+        found += [Access(tile, shape, False, step.origin, step.resume) for tile in totals]
+    return found + [Access(tile, shape, True, step.origin) for tile in written]
+
+
+def all_accesses(block: isa.Block) -> Iterator[Access]:
+    return (access for step in isa.walk(block) for access in accesses(step))
+
+
+def controls(step: Instruction) -> list[Expr]:
+    """The expressions that decide what the step touches, or whether it runs."""
+    match step:
+        case isa.If() | isa.While():
+            return [step.condition]
+        case isa.For():
+            return [step.start, step.stop]
+    return [*isa.shape_of(step), *(x for access in accesses(step) for x in (access.tile.offset, access.when))]
+
+
+def registers(block: isa.Block) -> set[Expr]:
+    return {step.register for step in isa.walk(block) if isinstance(step, isa.Assign | isa.Load)}
+
+
+class Checks:
+    """Writes a kernel's checks, and keeps what each one means."""
+
+    def __init__(self) -> None:
+        self.faults: list[Explain] = []
+
+    def signal(
+        self,
+        explain: Explain,
+        condition: Expr,
+        values: Sequence[Expr] = (),
+        shape: Extents = (),
+        inputs: Inputs | None = None,
+        held: int = 0,
+    ) -> list[Instruction]:
+        if condition is FALSE:
+            return []
+        self.faults.append(explain)
+        tiles = inputs.tiles if inputs else ()
+        return [isa.Signal(-len(self.faults), tuple(values), condition, True, shape, tiles, held)]
+
+
+def fill(buffer: Buffer, value: Callable[[Expr], Expr]) -> Instruction:
+    """Sets each element from its index. One core does it for shared memory: the first to run."""
+    step = isa.Map(whole(buffer), (), (Tile(buffer, ZERO, (1,)),), (value(lane(0, buffer.size)),))
+    return step if buffer.space is isa.Space.LOCAL else on_first_core(step)
+
+
+def whole(buffer: Buffer) -> Extents:
+    return (ZERO + buffer.size,)
+
+
+def on_first_core(*steps: Instruction) -> Instruction:
+    return isa.If(isa.core_id(2).eq(0), steps)

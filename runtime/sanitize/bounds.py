@@ -1,0 +1,99 @@
+"""Keeps every access inside its buffer: with one test for a whole tile, or none if it cannot leave."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+from xpujax.runtime import isa
+from xpujax.runtime.expr import FALSE, TRUE, ZERO, all_of, const, var
+from xpujax.runtime.isa import Block, Buffer, Instruction, Kernel, Space
+from xpujax.runtime.sanitize.accesses import Access, Checks, Inputs, accesses, fill, highest, registers
+from xpujax.runtime.sanitize.coverage import maybe_unwritten
+from xpujax.runtime.sanitize.reports import Scene
+from xpujax.runtime.walk import substitute_all
+
+
+@functools.lru_cache(256)
+def guarded(kernel: Kernel) -> Kernel:
+    """The kernel as it runs without sanitizers. One that is not trusted still stays in its buffers."""
+    if kernel.trusted:
+        return kernel
+    checks = Checks()
+    bounds = Bounds(kernel, checks)
+
+    def guard(block: Block) -> Block:
+        return tuple(new for step in block for new in bounds.around(step, [isa.map_blocks(step, guard)]))
+
+    body = (*scrub(kernel, maybe_unwritten(kernel)), *guard(kernel.body))
+    return dataclasses.replace(kernel, body=body, trusted=True, faults=tuple(checks.faults))
+
+
+def scrub(kernel: Kernel, unwritten: set[Buffer]) -> list[Instruction]:
+    """Memory that may be read before it is written starts as NaN or -1, so that every run is alike."""
+    return [
+        fill(buffer, lambda _, dtype=buffer.dtype: const(math.nan if dtype.is_float else -1, dtype))  # type: ignore[misc]
+        for buffer in kernel.buffers
+        if buffer in unwritten and not kernel.trusted
+    ]
+
+
+class Bounds:
+    def __init__(self, kernel: Kernel, checks: Checks) -> None:
+        self.checks = checks
+        # A register's bounds are only a promise.
+        self.unpromised = {x: var(x.attr[0], x.dtype) for x in registers(kernel.body)}
+
+    def around(
+        self, step: Instruction, steps: Sequence[Instruction], on_indices: Sequence[Instruction] = ()
+    ) -> list[Instruction]:
+        """`steps`, which make the accesses of `step`, behind the checks that these need.
+
+        `on_indices` run once the index tiles are known to be in bounds, before their values are tested.
+        """
+        own = accesses(step)
+        signals = [signal for access in own if not access.tile.index for signal in self._check(access)]
+        signals += [*on_indices, *(x for access in own if access.tile.index for x in self._check(access))]
+        if signals and any(access.writes and access.buffer.space is Space.GLOBAL for access in own):
+            # In a block of its own, the translator cannot move the store ahead of its check.
+            return [*signals, isa.If(TRUE, tuple(steps))]
+        return [*signals, *steps]
+
+    def _check(self, access: Access) -> list[Instruction]:
+        size = access.buffer.size
+        if access.tile.index:
+            inputs = Inputs()
+            position = substitute_all([access.position(inputs)], self.unpromised)[0]
+            outside = access.happens(inputs) & ((position < 0) | (position >= size))
+            explain = functools.partial(_explain, access, ())
+            return self.checks.signal(explain, outside, [position], access.distinct, inputs)
+        parts = (access.tile.offset, access.reach(-1), access.reach(1))
+        offset, down, up = substitute_all(parts, self.unpromised)
+        # The offset stands alone in both comparisons, since any sum with it could wrap.
+        below = offset < -down if highest(-offset - down) > 0 else FALSE
+        above = offset >= size - up if highest(offset + up) >= size else FALSE
+        outside = (below | above) & all_of(extent > ZERO for extent in access.shape)
+        strides, extents = [s for s, _ in access.moving], [n for _, n in access.moving]
+        return self.checks.signal(functools.partial(_explain, access, strides), outside, [offset, *extents])
+
+
+def _first_outside(offset: int, strides: Sequence[int], extents: Sequence[int], size: int) -> int:
+    """The first element of a tile, in row-major order, that is not in its buffer."""
+    for d, stride in enumerate(strides):
+        spans = [s * (n - 1) for s, n in zip(strides[d + 1 :], extents[d + 1 :], strict=False)]
+        low, high = offset + sum(min(x, 0) for x in spans), offset + sum(max(x, 0) for x in spans)
+        if low >= 0 and high < size:
+            offset += stride * ((size - 1 - high if stride > 0 else low) // abs(stride) + 1)
+    return offset
+
+
+def _explain(access: Access, strides: Sequence[int], scene: Scene, values: Sequence[int]) -> str:
+    buffer = access.buffer
+    index = _first_outside(values[0], strides, values[1:], buffer.size)
+    return scene.report(
+        f"out-of-bounds {access.verb} of {buffer.name}[{index}]",
+        scene.event(access.verb, access.origin),
+        scene.describe(buffer),
+    )

@@ -1,0 +1,107 @@
+"""Adds all the checks to a program's kernels. What comes out is only ever translated."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from xpujax.runtime import isa
+from xpujax.runtime.dtypes import INDEX, Array
+from xpujax.runtime.isa import Block, Instruction, Kernel
+from xpujax.runtime.program import Branch, Launch, Loop, Program, Repeat, Role, Step, Steps, Storage, Tensor
+from xpujax.runtime.sanitize.accesses import Checks, accesses
+from xpujax.runtime.sanitize.bounds import Bounds, scrub
+from xpujax.runtime.sanitize.coverage import maybe_unwritten
+from xpujax.runtime.sanitize.shadow_memory import LEDGER, Layout, borrowed
+from xpujax.runtime.sanitize.races import Races
+from xpujax.runtime.sanitize.taint import Taint
+from xpujax.runtime.sanitize.transfers import Transfers
+from xpujax.runtime.source import UNKNOWN
+
+
+def instrument(program: Program) -> Program:
+    """The same steps with checked kernels. If these need a ledger, it is one more argument."""
+    kernels = {launch: _instrument(launch.kernel, _aliases(launch), launch.fills) for launch in program.launches}
+    size = max((size for _, size in kernels.values()), default=0)
+    words = Tensor(Storage(Role.ARGUMENT, size * INDEX.itemsize, LEDGER.name, UNKNOWN), INDEX, (size,))
+
+    def checked(step: Step) -> Step:
+        match step:
+            case Launch():
+                kernel, needed = kernels[step]
+                return dataclasses.replace(step, kernel=kernel, operands=step.operands + (words,) * bool(needed))
+            case Repeat():
+                return dataclasses.replace(step, body=each(step.body))
+            case Loop():
+                return dataclasses.replace(step, test=each(step.test), body=each(step.body))
+            case Branch():
+                return dataclasses.replace(step, arms=tuple(map(each, step.arms)))
+        return step
+
+    def each(steps: Steps) -> Steps:
+        return tuple(map(checked, steps))
+
+    return dataclasses.replace(program, steps=each(program.steps), arguments=program.arguments + (words,) * bool(size))
+
+
+@contextlib.contextmanager
+def ledger(checked: Program) -> Iterator[list[Array]]:
+    """The arguments that a run of an instrumented program takes after the original's."""
+    if checked.arguments and checked.arguments[-1].dtype is INDEX:
+        with borrowed(checked.arguments[-1].shape[0]) as words:
+            yield [words]
+    else:
+        yield []
+
+
+def _aliases(launch: Launch) -> tuple[int, ...]:
+    """For each operand, the last one with the same storage: for an update in place, the output."""
+    last = {tensor.storage: position for position, tensor in enumerate(launch.operands)}
+    return tuple(last[tensor.storage] for tensor in launch.operands)
+
+
+@functools.lru_cache(2048)
+def _instrument(kernel: Kernel, aliases: tuple[int, ...], fills: tuple[int, ...]) -> tuple[Kernel, int]:
+    """The checked kernel, and the words of the ledger that it needs."""
+    named = {buffer.name: buffer for buffer in kernel.buffers}
+    homes = {param: kernel.params[k] for param, k in zip(kernel.params, aliases, strict=True)}
+    homes |= {buffer: named[buffer.reuses or buffer.name] for buffer in kernel.buffers}
+    checks, layout = Checks(), Layout()
+    bounds = Bounds(kernel, checks)
+    transfers = Transfers(kernel, checks, layout, homes)
+    races = Races(kernel, checks, layout, homes, [kernel.params[k] for k in fills if kernel.params[k].size])
+    unwritten = maybe_unwritten(kernel) | (kernel.read & set(races.fills))
+    taint = Taint(kernel, checks, unwritten, races.is_blank)
+
+    def checked(step: Instruction) -> list[Instruction]:
+        before = taint.check_controls(step)
+        match step:
+            case isa.Barrier():
+                return [step, *races.new_round()]
+            case isa.Fence():
+                return [step, *transfers.fence()]
+            case isa.While():
+                return [*before, isa.While(step.condition, (*each(step.body), *before))]
+            case isa.For() | isa.If() | isa.Spread():
+                return [*before, isa.map_blocks(step, each)]
+        # The shadows share the data's offsets, so they are touched only once these are in bounds.
+        shadows = transfers.note(step) + taint.follow(step)
+        shadows += [note for access in accesses(step) for note in races.note(access)]
+        return before + bounds.around(step, [*shadows, step], taint.check_indices(step))
+
+    def each(block: Block) -> Block:
+        return tuple(new for step in block for new in checked(step))
+
+    prologue = scrub(kernel, unwritten) + taint.prologue() + races.prologue() + transfers.prologue()
+    body = (*prologue, *each(kernel.body), *races.epilogue())
+    return dataclasses.replace(
+        kernel,
+        params=kernel.params + (LEDGER,) * bool(layout.size),
+        buffers=(*kernel.buffers, *taint.buffers, *transfers.buffers),
+        body=body,
+        trusted=True,
+        in_order=kernel.in_order or bool(layout.size),
+        faults=tuple(checks.faults),
+    ), layout.size

@@ -1,0 +1,78 @@
+"""Proves that the cores of a launch write disjoint parts of an array. Such arrays need no shadow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+
+from xpujax.runtime import isa
+from xpujax.runtime.expr import ZERO, Expr, const, minimum, terms
+from xpujax.runtime.isa import Block, Buffer, Kernel
+from xpujax.runtime.sanitize.accesses import Access, accesses
+from xpujax.runtime.walk import find, substitute
+
+Path = tuple[isa.Instruction, ...]  # the loops and branches around an instruction
+
+
+def _with_paths(block: Block, path: Path = ()) -> Iterator[tuple[Access, Path]]:
+    for step in block:
+        yield from ((access, path) for access in accesses(step))
+        for inner in isa.blocks(step):
+            yield from _with_paths(inner, (*path, step))
+
+
+def written_once(kernel: Kernel, aliases: Collection[Buffer]) -> int | None:
+    """How many elements of an array are written, if no two cores are known to touch the same one.
+
+    `aliases` are the parameters that the array is passed as.
+    """
+    found = [(access, path) for access, path in _with_paths(kernel.body) if access.buffer in aliases]
+    stores = [(access, path) for access, path in found if access.writes]
+    if len(stores) != 1:
+        return None
+    store, path = stores[0]
+    if not path or not isinstance(path[0], isa.Spread) or not all(map(_is_whole_loop, path[1:])):
+        return None
+    for access, own in found:
+        is_alike = (access.tile.offset, set(access.moving)) == (store.tile.offset, set(store.moving))
+        if access.tile.index or not is_alike or not own or own[0] is not path[0]:
+            return None
+    counters = {*path[0].counters, *(loop.counter for loop in path if isinstance(loop, isa.For))}
+    steps = terms(store.tile.offset)[0]
+    if not {x for x in path[0].counters if not x.is_const} <= steps.keys() <= counters:
+        return None
+    axes = _axes(store, steps)
+    if axes is None:
+        return None
+    span = 1
+    for stride, extent in sorted(axes):
+        if stride < span:
+            return None
+        span += stride * (extent - 1)
+    return math.prod(extent for _, extent in axes)
+
+
+def _is_whole_loop(step: isa.Instruction) -> bool:
+    return isinstance(step, isa.For) and (step.start, step.stop, step.step) == (
+        ZERO,
+        const(step.counter.hi + 1),
+        1,
+    )
+
+
+def _axes(store: Access, steps: dict[Expr, int]) -> list[tuple[int, int]] | None:
+    """All the tiles together, as strides and extents. A clipped dimension joins the counter that tiles it."""
+    axes = []
+    for stride, extent in zip(store.tile.strides, store.shape, strict=True):
+        if extent.lo < 1:
+            return None
+        if not stride or extent.hi == 1:
+            continue
+        total = size = extent.hi
+        if not extent.is_const:
+            tile = find([extent], "var")[0]
+            total = size * tile.hi + substitute(extent, {tile: const(tile.hi)}).hi
+            if extent is not minimum(size, total - tile * size) or steps.pop(tile, 0) != stride * size:
+                return None
+        axes.append((abs(stride), total))
+    return axes + [(abs(step), counter.hi + 1) for counter, step in steps.items()]

@@ -1,0 +1,131 @@
+"""Finds races, and outputs that are never written, by stamping each element with its last accesses.
+
+The host runs a launch cluster by cluster, each in rounds from barrier to barrier, and each round core by
+core. Stamps rise in that order, so those that nothing orders before the running core form two ranges:
+the launch's earlier clusters, and this round's earlier cores.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+
+from xpujax.runtime import isa
+from xpujax.runtime.expr import FALSE, Expr, lane, select, var
+from xpujax.runtime.isa import Buffer, Instruction, Kernel, Space, Tile
+from xpujax.runtime.sanitize import taint
+from xpujax.runtime.sanitize.accesses import Access, Checks, Inputs, all_accesses, on_first_core, whole
+from xpujax.runtime.sanitize.shadow_memory import LEDGER, Layout, Word
+from xpujax.runtime.sanitize.partition import written_once
+from xpujax.runtime.sanitize.reports import Scene
+
+RANK = taint.RANK + 1
+# The first stamp of the launch, of the cluster and of the round.
+_LAUNCH, _CLUSTER, _ROUND = (var(f"stamp.{name}") for name in ("launch", "cluster", "round"))
+
+
+class Races:
+    """`homes` gives one buffer for all that share a storage. `fills` must be written completely."""
+
+    def __init__(
+        self, kernel: Kernel, checks: Checks, layout: Layout, homes: Mapping[Buffer, Buffer], fills: Sequence[Buffer]
+    ) -> None:
+        self.kernel, self.checks, self.layout, self.homes = kernel, checks, layout, homes
+        self.cluster, self.core = isa.cluster_id(kernel.clusters), isa.core_id(kernel.cores)
+        self.has_rounds = any(isinstance(step, isa.Barrier) for step in isa.walk(kernel.body))
+        self.read = {homes[buffer] for buffer in kernel.read}
+        self.watched: set[Buffer] = set()
+        self.fills = []  # those that are not known to be
+        for home in dict.fromkeys(homes[buffer] for buffer in homes if buffer in kernel.written or buffer in fills):
+            aliases = [buffer for buffer in homes if homes[buffer] == home]
+            count = written_once(kernel, aliases) if home.space is Space.GLOBAL else None
+            if home in fills and (count != home.size or home in kernel.read):
+                self.fills.append(home)
+            sharers = {Space.GLOBAL: kernel.clusters * kernel.cores, Space.SHARED: kernel.cores, Space.LOCAL: 1}
+            if home in self.fills or (count is None and sharers[home.space] > 1):
+                self.watched.add(home)
+        self.accesses = list(dict.fromkeys(x for x in all_accesses(kernel.body) if homes[x.buffer] in self.watched))
+        self.numbers = {access: number for number, access in enumerate(self.accesses)}
+        self.per_core = max(len(self.accesses), 1)
+        self.per_round = self.per_core * kernel.clusters * kernel.cores
+        self.mine = _ROUND + (self.cluster * kernel.cores + self.core) * self.per_core
+
+    def prologue(self) -> list[Instruction]:
+        if not self.watched:
+            return []
+        is_first = self.cluster.eq(0) & self.core.eq(0)
+        return [
+            *self.new_round(),
+            isa.Assign(_CLUSTER, _ROUND),
+            isa.If(is_first, (isa.Store(Word.LAUNCH.tile, _ROUND),)),
+            isa.Load(_LAUNCH, Word.LAUNCH.tile),
+        ]
+
+    def new_round(self) -> list[Instruction]:
+        if not self.watched:
+            return []
+        clock = Word.STAMPS.tile
+        advance = on_first_core(isa.Load(_ROUND, clock), isa.Store(clock, _ROUND + self.per_round))
+        return [advance, isa.Load(_ROUND, clock), isa.Assign(_ROUND, _ROUND - self.per_round + 1)]
+
+    def _start(self, buffer: Buffer, writes: bool) -> Expr:
+        home = self.homes[buffer]
+        size = max(each.size for each in self.homes if self.homes[each] == home)
+        return self.layout.region(("stamps", home, writes), size)
+
+    def _is_concurrent(self, stamp: Expr, space: Space) -> Expr:
+        if space is Space.GLOBAL and not self.has_rounds:
+            return (stamp >= _LAUNCH) & (stamp < self.mine)
+        in_other_cluster = (stamp >= _LAUNCH) & (stamp < _CLUSTER) if space is Space.GLOBAL else FALSE
+        return in_other_cluster | ((stamp >= _ROUND) & (stamp < self.mine))
+
+    def is_blank(self, read: Access, inputs: Inputs) -> Expr:
+        return inputs(read.over(LEDGER, self._start(read.buffer, True))) < _LAUNCH
+
+    def note(self, access: Access) -> list[Instruction]:
+        if access not in self.numbers:
+            return []
+        space, shape, steps = access.buffer.space, access.distinct, []
+        is_read_too = access.writes and self.homes[access.buffer] in self.read
+        for writes in (True, False) if is_read_too else (True,):
+            inputs = Inputs()
+            other = inputs(access.over(LEDGER, self._start(access.buffer, writes)))
+            values = [access.position(inputs), other - _LAUNCH]
+            collides = self._is_concurrent(other, space)
+            steps += self.checks.signal(lambda *seen: self._explain(access, *seen), collides, values, shape, inputs, RANK)
+        own, stamp = access.over(LEDGER, self._start(access.buffer, access.writes)), self.mine + self.numbers[access]
+        inputs = Inputs()
+        if not access.writes:  # of several readers, the first stays: this core may yet write
+            stamp = select(self._is_concurrent(inputs(own), space), inputs(own), stamp)
+        return [*steps, isa.Map(shape, inputs.tiles, (own,), (stamp,))]
+
+    def epilogue(self) -> list[Instruction]:
+        signals = []
+        for buffer in self.fills:
+            inputs = Inputs()
+            is_blank = inputs(Tile(LEDGER, self._start(buffer, True), (1,))) < _LAUNCH
+            stores = [x.origin for x in self.accesses if x.writes and x.buffer == buffer]
+            explain = functools.partial(_explain_unwritten, buffer, stores)
+            signals += self.checks.signal(explain, is_blank, [lane(0, buffer.size)], whole(buffer), inputs, taint.RANK)
+        is_last = self.cluster.eq(self.kernel.clusters - 1) & self.core.eq(self.kernel.cores - 1)
+        return [isa.If(is_last, tuple(signals))] if signals else []
+
+    def _explain(self, access: Access, scene: Scene, values: Sequence[int]) -> str:
+        worker, number = divmod(values[1] % self.per_round, self.per_core)
+        earlier, (cluster, core) = self.accesses[number], divmod(worker, self.kernel.cores)
+        why = "no barrier lies between them" if cluster == scene.cluster else "nothing orders two clusters"
+        return scene.report(
+            f"race on {access.buffer.name}[{values[0]}]: {why}",
+            scene.event(earlier.verb, earlier.origin, (cluster, core)),
+            scene.event(access.verb, access.origin),
+            scene.describe(access.buffer),
+        )
+
+
+def _explain_unwritten(buffer: Buffer, stores: Collection[int], scene: Scene, values: Sequence[int]) -> str:
+    lines = [scene.line(f"no core reaches it with the write to {buffer.name}", x) for x in dict.fromkeys(stores)]
+    return scene.report(
+        f"output {buffer.name}[{values[0]}] is never written",
+        *(lines or [scene.line(f"nothing writes to {buffer.name} in the kernel", 0)]),
+        scene.describe(buffer),
+    )

@@ -1,0 +1,63 @@
+"""The memory in which checks note who touched what, and when.
+
+Every note comes from a clock that only goes forward, so what earlier launches left behind is simply
+out of date, and the ledger is never cleared. Kernels that use it run their clusters in order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from xpujax.runtime.dtypes import INDEX, Array
+from xpujax.runtime.expr import Expr, const
+from xpujax.runtime.isa import Buffer, Space, Tile
+
+LEDGER = Buffer("ledger.", Space.GLOBAL, INDEX, 0)  # its size is known only once the checks are written
+
+
+class Word(enum.IntEnum):
+    STAMPS = 0  # how many have been given out
+    LAUNCH = 1  # the first stamp of the current launch
+    TICKETS = 2  # how many have been given out
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(LEDGER, const(self))
+
+
+class Layout:
+    """One kernel's use of the ledger."""
+
+    def __init__(self) -> None:
+        self._starts: dict[Hashable, int] = {}
+        self._end = 8  # past the words, on a cache line
+
+    def region(self, key: Hashable, size: int) -> Expr:
+        if key not in self._starts:
+            self._starts[key], self._end = self._end, self._end + -(-size // 8) * 8
+        return const(self._starts[key])
+
+    @property
+    def size(self) -> int:
+        return self._end if self._starts else 0
+
+
+_spare: list[Array] = []
+
+
+@contextlib.contextmanager
+def borrowed(size: int) -> Iterator[Array]:
+    """Runs take turns with one ledger. One that fails does not hand it on."""
+    try:
+        words = _spare.pop()
+    except IndexError:
+        words = np.zeros(0, np.int64)
+    if words.size < size:
+        del words
+        words = np.zeros(size, np.int64)
+    yield words[:size]
+    _spare[:] = [words]

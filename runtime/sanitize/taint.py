@@ -1,0 +1,249 @@
+"""Follows uninitialised values through a kernel, and reports one only where it would matter.
+
+An element's shadow is negative until it is written. From then on it is 0 if the value is sound, and
+otherwise names the read of unwritten memory that the value came from, and the element read.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from xpujax.runtime import isa
+from xpujax.runtime.dtypes import BOOL, I32, I64
+from xpujax.runtime.expr import ZERO, Expr, arg, const, maximum, select, var
+from xpujax.runtime.isa import Buffer, Instruction, Kernel, Space, Tile
+from xpujax.runtime.sanitize.accesses import Access, Checks, Inputs, accesses, all_accesses, controls, fill
+from xpujax.runtime.sanitize.coverage import overlays
+from xpujax.runtime.sanitize.reports import Scene
+from xpujax.runtime.walk import find, postorder
+
+RANK = 1  # a race outranks this: it is the usual reason that shared data is not there yet
+_LANES = 16
+
+
+def _operands(step: Instruction) -> list[Expr]:
+    if isinstance(step, isa.Store | isa.Assign):
+        return [step.value]
+    if isinstance(step, isa.Reduce):
+        return [*step.values, *step.init, *step.combine]
+    return list(step.values) if isinstance(step, isa.Map) else []
+
+
+def _reached(kernel: Kernel, seeds: Iterable[Buffer]) -> set[Buffer | Expr]:
+    """The buffers and registers that a value from one of `seeds` can get to."""
+    flows: dict[Buffer | Expr, list[Buffer | Expr]] = {}
+    for step in isa.walk(kernel.body):
+        targets: list[Buffer | Expr] = [t.buffer for t in isa.writes(step) if t.buffer.space is not Space.GLOBAL]
+        targets += [step.register] if isinstance(step, isa.Assign | isa.Load) else []
+        for tile in isa.reads(step):
+            flows.setdefault(tile.buffer, []).extend(targets)
+        for register in find(_operands(step), "var"):
+            flows.setdefault(register, []).extend(targets)
+    reached: set[Buffer | Expr] = set()
+    waiting: list[Buffer | Expr] = list(seeds)
+    while waiting:
+        if (place := waiting.pop()) not in reached:
+            reached.add(place)
+            waiting += flows.get(place, ())
+    return reached
+
+
+class Taint:
+    """`unwritten` are the buffers that may be read too early; `is_blank` tests an element of a global one."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        checks: Checks,
+        unwritten: Collection[Buffer],
+        is_blank: Callable[[Access, Inputs], Expr],
+    ) -> None:
+        self.checks, self.unwritten, self.is_blank = checks, unwritten, is_blank
+        self.overlays = overlays(kernel)
+        suspects = (x for x in all_accesses(kernel.body) if not x.writes and x.buffer in unwritten)
+        self.reads: list[Access] = list(dict.fromkeys(suspects))
+        self.starts = [1]  # each of these reads has a code for each element of its buffer
+        for read in self.reads:
+            self.starts.append(self.starts[-1] + read.buffer.size)
+        self.first_code = dict(zip(self.reads, self.starts, strict=False))
+        self.dtype = I32 if self.starts[-1] <= I32.limits[1] else I64
+        self.sound = const(0, self.dtype)
+        reached = _reached(kernel, unwritten)
+        self.shadows = {
+            buffer: Buffer(f"{buffer.name}.taint", buffer.space, self.dtype, buffer.size)
+            for buffer in kernel.buffers
+            if buffer in reached
+        }
+        ordered = sorted((x for x in reached if isinstance(x, Expr)), key=lambda x: x.attr[0])
+        self.registers = {x: var(f"{x.attr[0]}.taint", self.dtype) for x in ordered}
+        self.buffers = list(self.shadows.values())
+
+    def prologue(self) -> list[Instruction]:
+        resets = [isa.Assign(register, self.sound) for register in self.registers.values()]
+        return [*resets, *(self._forget(buffer) for buffer in self.shadows if buffer in self.unwritten)]
+
+    def _forget(self, buffer: Buffer) -> Instruction:
+        return fill(self.shadows[buffer], lambda index: (-1 - index).to(self.dtype))
+
+    # The taint of values
+
+    def _worst(self, taints: Iterable[Expr]) -> Expr:
+        real = [x for x in dict.fromkeys(taints) if x is not self.sound]
+        return functools.reduce(maximum, real) if real else self.sound
+
+    def _of_read(self, read: Access, inputs: Inputs) -> Expr:
+        code = self.first_code.get(read)
+        if read.buffer in self.shadows:
+            shadow = inputs(read.over(self.shadows[read.buffer]))
+            taint = shadow if code is None else select(shadow < 0, code - 1 - shadow, shadow)
+            return select(read.when, taint, 0)
+        if code is None:
+            return self.sound
+        is_blank = self.is_blank(read, inputs) & read.happens(inputs)
+        return select(is_blank, (read.position(inputs) + code).to(self.dtype), 0)
+
+    def _of(self, roots: Sequence[Expr], arguments: Sequence[Expr] = ()) -> list[Expr]:
+        """`arguments` has the taint of each `arg`. A value that is selected away passes nothing on."""
+        taints: dict[Expr, Expr] = {}
+        for expr in postorder(roots):
+            parts = [taints[x] for x in expr.args]
+            if expr.op == "arg":
+                taints[expr] = arguments[expr.attr]
+            elif expr.op == "var":
+                taints[expr] = self.registers.get(expr, self.sound)
+            elif expr.op == "select":
+                taints[expr] = self._worst([parts[0], select(expr.args[0], parts[1], parts[2])])
+            elif expr.dtype is BOOL and expr.op in ("and", "or"):
+                left, right = (x.eq(expr.op == "or") & t.eq(0) for x, t in zip(expr.args, parts, strict=True))
+                taints[expr] = select(left | right, self.sound, self._worst(parts))
+            else:
+                taints[expr] = self._worst(parts)
+        return [taints[root] for root in roots]
+
+    # Instructions
+
+    def check_controls(self, step: Instruction) -> list[Instruction]:
+        """Comes before the step's bounds are checked."""
+        if not self.registers:
+            return []
+        taint = self._worst(self._of(controls(step)))
+        use = "decides a branch or a loop" if isa.blocks(step) else "is used as an index or a length"
+        return self._report(lambda _: use, step.origin, taint)
+
+    def check_indices(self, step: Instruction) -> list[Instruction]:
+        signals, indices = [], [tile.index for tile in isa.reads(step) + isa.writes(step) if tile.index]
+        for read in accesses(step)[: len(indices)]:
+            inputs = Inputs()
+            taint = self._of_read(read, inputs)
+            signals += self._report(lambda _: "is used as an index", step.origin, taint, read, inputs)
+        return signals
+
+    def follow(self, step: Instruction) -> list[Instruction]:
+        """Does to the shadows what the step is about to do to the data."""
+        own = accesses(step)
+        reads, writes = [x for x in own if not x.writes], [x for x in own if x.writes]
+        steps: list[Instruction] = []
+        match step:
+            case isa.Dma():
+                inputs = Inputs()
+                steps = self._store(writes, [self._of_read(reads[-1], inputs)], inputs)
+            case isa.Map():
+                inputs = Inputs(step.inputs)
+                taints = self._of(step.values, [self._of_read(read, inputs) for read in reads])
+                steps = self._store(writes, taints, inputs)
+            case isa.Store():
+                steps = self._store(writes, self._of([step.value]), Inputs())
+            case isa.Assign() if step.register in self.registers:
+                steps = [isa.Assign(self.registers[step.register], self._of([step.value])[0])]
+            case isa.Load() if step.register in self.registers:
+                steps = self._load(self.registers[step.register], reads[0])
+            case isa.Reduce() if any(write.buffer in self.shadows for write in writes):
+                steps = self._reduce(step, reads, writes)
+            case isa.Mma() if step.total.buffer in self.shadows:
+                steps = self._multiply(step, reads, writes[0])
+        lost = dict.fromkeys(other for write in writes for other in self.overlays.get(write.buffer, ()))
+        return steps + [self._forget(buffer) for buffer in lost if buffer in self.unwritten]
+
+    def _store(self, writes: Sequence[Access], taints: Sequence[Expr], inputs: Inputs) -> list[Instruction]:
+        if writes and (write := writes[0]).buffer.space is Space.GLOBAL:
+            taint = select(write.happens(inputs), taints[0], 0)
+            use = f"is written to {write.buffer.name}"
+            return self._report(lambda index: f"{use}[{index}]", write.origin, taint, write, inputs)
+        kept = [(x, taint) for x, taint in zip(writes, taints, strict=True) if x.buffer in self.shadows]
+        outputs = tuple(x.over(self.shadows[x.buffer]) for x, _ in kept)
+        return [isa.Map(writes[0].shape, inputs.tiles, outputs, tuple(x for _, x in kept))] if kept else []
+
+    def _temporary(self, size: int) -> Buffer:
+        self.buffers.append(Buffer(f"taint.{len(self.buffers)}", Space.LOCAL, self.dtype, size))
+        return self.buffers[-1]
+
+    def _load(self, register: Expr, read: Access) -> list[Instruction]:
+        inputs, cell = Inputs(), Tile(self._temporary(1))
+        taint = self._of_read(read, inputs)
+        return [isa.Map((), inputs.tiles, (cell,), (taint,)), isa.Load(register, cell)]
+
+    def _fold(
+        self, shape: isa.Extents, dimensions: Sequence[int], inputs: Inputs, taint: Expr
+    ) -> tuple[isa.Reduce, Tile]:
+        """The worst of `taint` along `dimensions`, and the tile that it is left in."""
+        kept = [1 if d in dimensions else extent.hi for d, extent in enumerate(shape)]
+        size = math.prod(kept)
+        worst = Tile(self._temporary(size), ZERO, isa.dense_strides(kept))
+        combine = maximum(arg(0, self.dtype), arg(1, self.dtype))
+        last = max((d for d, extent in enumerate(shape) if extent.hi > 1), default=None)
+        fields = shape, inputs.tiles, (worst,), (taint,), (combine,), (self.sound,), tuple(dimensions)
+        return isa.Reduce(*fields, lanes=_LANES if last in dimensions else 1), worst
+
+    def _reduce(self, step: isa.Reduce, reads: Sequence[Access], writes: Sequence[Access]) -> list[Instruction]:
+        """The totals are combined with each other, so they share one taint."""
+        inputs, count = Inputs(step.inputs), len(step.totals)
+        arguments = [self._of_read(read, inputs) for read in reads]
+        own = self._of(step.values + step.init, arguments) + self._of(step.combine, [self.sound] * 2 * count)
+        fold, worst = self._fold(step.shape, step.dimensions, inputs, self._worst(own + arguments[len(step.inputs) :]))
+        steps: list[Instruction] = [fold]
+        if isinstance(step, isa.Scan):
+            running = Tile(self._temporary(writes[-1].buffer.size), writes[-1].tile.offset, writes[-1].tile.strides)
+            fields = {field.name: getattr(fold, field.name) for field in dataclasses.fields(fold)}
+            steps = [isa.Scan(**fields, outputs=(running,))]
+            steps += self._store(writes[count:], [arg(0, self.dtype)] * count, Inputs([running]))
+        totals = [dataclasses.replace(write, shape=writes[0].distinct) for write in writes[:count]]
+        return steps + self._store(totals, [arg(0, self.dtype)] * count, Inputs([worst]))
+
+    def _multiply(self, step: isa.Mma, reads: Sequence[Access], write: Access) -> list[Instruction]:
+        """An element of the product is as bad as the worst of its row and its column."""
+        steps: list[Instruction] = []
+        depth, inputs = range(len(step.m + step.n), len(write.shape)), Inputs()
+        taints = [self._of_read(total, inputs) for total in reads[2:]]
+        for read in reads[:2]:
+            own = Inputs()
+            if (taint := self._of_read(read, own)) is not self.sound:
+                fold, worst = self._fold(read.distinct, depth, own, taint)
+                steps.append(fold)
+                taints.append(inputs(worst))
+        return steps + self._store([dataclasses.replace(write, shape=write.distinct)], [self._worst(taints)], inputs)
+
+    def _report(
+        self,
+        use: Callable[[int], str],
+        origin: int,
+        taint: Expr,
+        over: Access | None = None,
+        inputs: Inputs | None = None,
+    ) -> list[Instruction]:
+        def explain(scene: Scene, values: Sequence[int]) -> str:
+            number = bisect.bisect_right(self.starts, values[0]) - 1
+            read = self.reads[number]
+            element = f"{read.buffer.name}[{values[0] - self.starts[number]}]"
+            return scene.report(
+                f"use of uninitialised {element}",
+                scene.line(f"{element} is read before anything is written to it,", read.origin),
+                scene.event(f"a value made from it {use(values[1])}", origin),
+                scene.describe(read.buffer),
+            )
+
+        values = [taint, over.position(inputs) if over and inputs else ZERO]
+        return self.checks.signal(explain, taint.ne(0), values, over.shape if over else (), inputs, RANK)
