@@ -180,7 +180,9 @@ class _Translator:
         self.f.jump(head, after)
 
     @contextlib.contextmanager
-    def _count(self, start: Value, stop: Value, step: int, body: isa.Block, most_trips: int) -> Iterator[Value]:
+    def _count(
+        self, start: Value, stop: Value, step: int, body: isa.Block, most_trips: int
+    ) -> Iterator[Value]:
         """Gives each position, for the caller to set the counters by before `body` runs."""
         f, name = self.f, self.f.new_label()
         following, limit = f"next.{name}", f"stop.{name}"
@@ -188,7 +190,9 @@ class _Translator:
         self._set(limit, stop)
         with self._repeat(lambda: f.compare("slt", self._get(following), self._get(limit)), body, most_trips):
             position = self._get(following)
-            self._set(following, f.add(position, 1) if step == 1 else f.intrinsic("sadd.sat", position, i64(step)))
+            self._set(
+                following, f.add(position, 1) if step == 1 else f.intrinsic("sadd.sat", position, i64(step))
+            )
             yield position
 
     def _spread(self, step: isa.Spread) -> None:
@@ -214,7 +218,9 @@ class _Translator:
     def _claim_stop(self) -> Value:
         """Stops the run. True for the first thread to do so."""
         f = self.f
-        claim = f"cmpxchg {f.offset(self.state, 'i64', Run.STOP)}, i64 0, i64 {abi.Stop.FAULT} seq_cst seq_cst"
+        claim = (
+            f"cmpxchg {f.offset(self.state, 'i64', Run.STOP)}, i64 0, i64 {abi.Stop.FAULT} seq_cst seq_cst"
+        )
         return f.let(f"extractvalue {f.let(claim, '{i64, i1}')}, 1", "i1")
 
     def _stop(self, site: int, values: Sequence[Value]) -> None:

@@ -98,7 +98,9 @@ class _Prover:
         if isinstance(step, isa.For) and step.start.hi < step.stop.lo:
             is_fixed = step.start.is_const and step.stop.is_const
             after = self.block(step.body, written, {**starts, step.counter: step.start} if is_fixed else {})
-            written = {b: tuple(x for x in known if step.counter not in _variables(x)) for b, known in after.items()}
+            written = {
+                b: tuple(x for x in known if step.counter not in _variables(x)) for b, known in after.items()
+            }
         else:
             for block in isa.blocks(step):
                 self.block(block, written, {})

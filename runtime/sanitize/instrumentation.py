@@ -23,7 +23,9 @@ from xpujax.runtime.source import UNKNOWN
 
 def instrument(program: Program) -> Program:
     """The same steps with checked kernels. If these need a ledger, it is one more argument."""
-    kernels = {launch: _instrument(launch.kernel, _aliases(launch), launch.fills) for launch in program.launches}
+    kernels = {
+        launch: _instrument(launch.kernel, _aliases(launch), launch.fills) for launch in program.launches
+    }
     size = max((size for _, size in kernels.values()), default=0)
     words = Tensor(Storage(Role.ARGUMENT, size * INDEX.itemsize, LEDGER.name, UNKNOWN), INDEX, (size,))
 
@@ -31,7 +33,9 @@ def instrument(program: Program) -> Program:
         match step:
             case Launch():
                 kernel, needed = kernels[step]
-                return dataclasses.replace(step, kernel=kernel, operands=step.operands + (words,) * bool(needed))
+                return dataclasses.replace(
+                    step, kernel=kernel, operands=step.operands + (words,) * bool(needed)
+                )
             case Repeat():
                 return dataclasses.replace(step, body=each(step.body))
             case Loop():
@@ -43,7 +47,9 @@ def instrument(program: Program) -> Program:
     def each(steps: Steps) -> Steps:
         return tuple(map(checked, steps))
 
-    return dataclasses.replace(program, steps=each(program.steps), arguments=program.arguments + (words,) * bool(size))
+    return dataclasses.replace(
+        program, steps=each(program.steps), arguments=program.arguments + (words,) * bool(size)
+    )
 
 
 @contextlib.contextmanager

@@ -28,7 +28,12 @@ class Races:
     """`homes` gives one buffer for all that share a storage. `fills` must be written completely."""
 
     def __init__(
-        self, kernel: Kernel, checks: Checks, layout: Layout, homes: Mapping[Buffer, Buffer], fills: Sequence[Buffer]
+        self,
+        kernel: Kernel,
+        checks: Checks,
+        layout: Layout,
+        homes: Mapping[Buffer, Buffer],
+        fills: Sequence[Buffer],
     ) -> None:
         self.kernel, self.checks, self.layout, self.homes = kernel, checks, layout, homes
         self.cluster, self.core = isa.cluster_id(kernel.clusters), isa.core_id(kernel.cores)
@@ -36,15 +41,23 @@ class Races:
         self.read = {homes[buffer] for buffer in kernel.read}
         self.watched: set[Buffer] = set()
         self.fills = []  # those that are not known to be
-        for home in dict.fromkeys(homes[buffer] for buffer in homes if buffer in kernel.written or buffer in fills):
+        for home in dict.fromkeys(
+            homes[buffer] for buffer in homes if buffer in kernel.written or buffer in fills
+        ):
             aliases = [buffer for buffer in homes if homes[buffer] == home]
             count = written_once(kernel, aliases) if home.space is Space.GLOBAL else None
             if home in fills and (count != home.size or home in kernel.read):
                 self.fills.append(home)
-            sharers = {Space.GLOBAL: kernel.clusters * kernel.cores, Space.SHARED: kernel.cores, Space.LOCAL: 1}
+            sharers = {
+                Space.GLOBAL: kernel.clusters * kernel.cores,
+                Space.SHARED: kernel.cores,
+                Space.LOCAL: 1,
+            }
             if home in self.fills or (count is None and sharers[home.space] > 1):
                 self.watched.add(home)
-        self.accesses = list(dict.fromkeys(x for x in all_accesses(kernel.body) if homes[x.buffer] in self.watched))
+        self.accesses = list(
+            dict.fromkeys(x for x in all_accesses(kernel.body) if homes[x.buffer] in self.watched)
+        )
         self.numbers = {access: number for number, access in enumerate(self.accesses)}
         self.per_core = max(len(self.accesses), 1)
         self.per_round = self.per_core * kernel.clusters * kernel.cores
@@ -92,8 +105,13 @@ class Races:
             other = inputs(access.over(LEDGER, self._start(access.buffer, writes)))
             values = [access.position(inputs), other - _LAUNCH]
             collides = self._is_concurrent(other, space)
-            steps += self.checks.signal(lambda *seen: self._explain(access, *seen), collides, values, shape, inputs, RANK)
-        own, stamp = access.over(LEDGER, self._start(access.buffer, access.writes)), self.mine + self.numbers[access]
+            steps += self.checks.signal(
+                lambda *seen: self._explain(access, *seen), collides, values, shape, inputs, RANK
+            )
+        own, stamp = (
+            access.over(LEDGER, self._start(access.buffer, access.writes)),
+            self.mine + self.numbers[access],
+        )
         inputs = Inputs()
         if not access.writes:  # of several readers, the first stays: this core may yet write
             stamp = select(self._is_concurrent(inputs(own), space), inputs(own), stamp)
@@ -106,7 +124,9 @@ class Races:
             is_blank = inputs(Tile(LEDGER, self._start(buffer, True), (1,))) < _LAUNCH
             stores = [x.origin for x in self.accesses if x.writes and x.buffer == buffer]
             explain = functools.partial(_explain_unwritten, buffer, stores)
-            signals += self.checks.signal(explain, is_blank, [lane(0, buffer.size)], whole(buffer), inputs, taint.RANK)
+            signals += self.checks.signal(
+                explain, is_blank, [lane(0, buffer.size)], whole(buffer), inputs, taint.RANK
+            )
         is_last = self.cluster.eq(self.kernel.clusters - 1) & self.core.eq(self.kernel.cores - 1)
         return [isa.If(is_last, tuple(signals))] if signals else []
 
@@ -123,7 +143,9 @@ class Races:
 
 
 def _explain_unwritten(buffer: Buffer, stores: Collection[int], scene: Scene, values: Sequence[int]) -> str:
-    lines = [scene.line(f"no core reaches it with the write to {buffer.name}", x) for x in dict.fromkeys(stores)]
+    lines = [
+        scene.line(f"no core reaches it with the write to {buffer.name}", x) for x in dict.fromkeys(stores)
+    ]
     return scene.report(
         f"output {buffer.name}[{values[0]}] is never written",
         *(lines or [scene.line(f"nothing writes to {buffer.name} in the kernel", 0)]),

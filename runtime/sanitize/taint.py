@@ -37,7 +37,9 @@ def _reached(kernel: Kernel, seeds: Iterable[Buffer]) -> set[Buffer | Expr]:
     """The buffers and registers that a value from one of `seeds` can get to."""
     flows: dict[Buffer | Expr, list[Buffer | Expr]] = {}
     for step in isa.walk(kernel.body):
-        targets: list[Buffer | Expr] = [t.buffer for t in isa.writes(step) if t.buffer.space is not Space.GLOBAL]
+        targets: list[Buffer | Expr] = [
+            t.buffer for t in isa.writes(step) if t.buffer.space is not Space.GLOBAL
+        ]
         targets += [step.register] if isinstance(step, isa.Assign | isa.Load) else []
         for tile in isa.reads(step):
             flows.setdefault(tile.buffer, []).extend(targets)
@@ -198,15 +200,21 @@ class Taint:
         fields = shape, inputs.tiles, (worst,), (taint,), (combine,), (self.sound,), tuple(dimensions)
         return isa.Reduce(*fields, lanes=_LANES if last in dimensions else 1), worst
 
-    def _reduce(self, step: isa.Reduce, reads: Sequence[Access], writes: Sequence[Access]) -> list[Instruction]:
+    def _reduce(
+        self, step: isa.Reduce, reads: Sequence[Access], writes: Sequence[Access]
+    ) -> list[Instruction]:
         """The totals are combined with each other, so they share one taint."""
         inputs, count = Inputs(step.inputs), len(step.totals)
         arguments = [self._of_read(read, inputs) for read in reads]
         own = self._of(step.values + step.init, arguments) + self._of(step.combine, [self.sound] * 2 * count)
-        fold, worst = self._fold(step.shape, step.dimensions, inputs, self._worst(own + arguments[len(step.inputs) :]))
+        fold, worst = self._fold(
+            step.shape, step.dimensions, inputs, self._worst(own + arguments[len(step.inputs) :])
+        )
         steps: list[Instruction] = [fold]
         if isinstance(step, isa.Scan):
-            running = Tile(self._temporary(writes[-1].buffer.size), writes[-1].tile.offset, writes[-1].tile.strides)
+            running = Tile(
+                self._temporary(writes[-1].buffer.size), writes[-1].tile.offset, writes[-1].tile.strides
+            )
             fields = {field.name: getattr(fold, field.name) for field in dataclasses.fields(fold)}
             steps = [isa.Scan(**fields, outputs=(running,))]
             steps += self._store(writes[count:], [arg(0, self.dtype)] * count, Inputs([running]))
@@ -224,7 +232,9 @@ class Taint:
                 fold, worst = self._fold(read.distinct, depth, own, taint)
                 steps.append(fold)
                 taints.append(inputs(worst))
-        return steps + self._store([dataclasses.replace(write, shape=write.distinct)], [self._worst(taints)], inputs)
+        return steps + self._store(
+            [dataclasses.replace(write, shape=write.distinct)], [self._worst(taints)], inputs
+        )
 
     def _report(
         self,

@@ -57,7 +57,9 @@ class _Hazards:
 
 
 class Transfers:
-    def __init__(self, kernel: Kernel, checks: Checks, layout: Layout, homes: Mapping[Buffer, Buffer]) -> None:
+    def __init__(
+        self, kernel: Kernel, checks: Checks, layout: Layout, homes: Mapping[Buffer, Buffer]
+    ) -> None:
         self.kernel, self.checks, self.layout, self.homes = kernel, checks, layout, homes
         hazards, written = _Hazards(kernel, homes), {homes[buffer] for buffer in kernel.written}
         self.seen_by_others = {use for use in hazards.past_barriers if use[0] in written}
@@ -97,7 +99,9 @@ class Transfers:
         size = max(each.size for each in self.homes if self.homes[each] == home)
         if home.space is not Space.LOCAL:
             return access.over(LEDGER, self.layout.region(("marks", home, writes), size))
-        return access.over(LEDGER, self.layout.region(("marks", home, writes), size * self.kernel.cores) + self.core * size)
+        return access.over(
+            LEDGER, self.layout.region(("marks", home, writes), size * self.kernel.cores) + self.core * size
+        )
 
     def note(self, step: Instruction) -> list[Instruction]:
         own, steps = accesses(step), []
@@ -119,7 +123,9 @@ class Transfers:
             sizes = [extent.hi for extent in shape]
             self.buffers.append(Buffer(f"owners.{len(self.buffers)}", Space.LOCAL, INDEX, math.prod(sizes)))
             owners = Tile(self.buffers[-1], ZERO, isa.dense_strides(sizes))
-            steps.append(isa.Map(shape, inputs.tiles, (owners,), (mark // self.per_core % self.kernel.cores,)))
+            steps.append(
+                isa.Map(shape, inputs.tiles, (owners,), (mark // self.per_core % self.kernel.cores,))
+            )
             ticket = -inputs(Tile(LEDGER, self._holders, (0,) * len(shape), owners))
         in_flight = (ticket > 0) & (mark >= ticket) & (mark < ticket + self.per_core)
         explain = functools.partial(self._explain, access)
