@@ -22,6 +22,7 @@ from xpujax.io.weights import Name, Weights
 from xpujax.runtime.dtypes import Array
 from xpujax.runtime.errors import FormatError, XpuError
 from xpujax.runtime.options import current_options
+from xpujax.runtime.placeholder import Placeholder
 
 __all__ = ["Weights", "load", "load_combine", "save_combine"]
 
@@ -97,6 +98,12 @@ def save_combine(
         raise ValueError("there are no tensors to save, and Paddle does not load an empty file")
     lod = weights.lod if isinstance(weights, Weights) else {}
     file = Path(path).expanduser()
+    if hollow := [name for name, tensor in weights.items() if _has_no_values(tensor)]:
+        message = f"{file} was not written: {_some(hollow)} came from skip-run, with no values to save"
+        if not current_options().skip_run:
+            raise XpuError(message)
+        warnings.warn(message, stacklevel=2)  # a script under skip-run goes on, and its checkpoint stays
+        return
     with atomic_write(file, overwrite) as stream:
         for name, tensor in weights.items():
             array = _values_of(name, tensor)
@@ -118,10 +125,13 @@ def _distinct(names: Iterable[Name]) -> list[Name]:
 def _values_of(name: Name, tensor: Any) -> Array:
     if isinstance(tensor, Mapping):
         raise TypeError(f"{name!r} is a mapping, but a combined file is flat; give each tensor its own name")
-    is_on_host = isinstance(tensor, np.ndarray | np.generic | int | float | complex | list | tuple)
-    if is_stand_in(tensor) or (current_options().skip_run and not is_on_host):
-        raise XpuError(f"tensor {name!r} comes from skip-run and has no values to save; nothing was written")
     return np.asarray(tensor)
+
+
+def _has_no_values(tensor: Any) -> bool:
+    if isinstance(tensor, jax.Array) and current_options().skip_run:
+        return any(device.platform == "xpu" for device in tensor.devices())
+    return isinstance(tensor, Placeholder) or is_stand_in(tensor)
 
 
 def _is_cast_to_fp16(array: Array) -> bool:
