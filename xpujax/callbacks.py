@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
@@ -105,7 +106,11 @@ def _narrowed(result: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _on_host(primitive: Any, context: Any, *operands: Any, **params: Any) -> list[Any]:
-    function = host.jitted_on_cpu(functools.partial(primitive.bind, **params))
+    bound = functools.partial(primitive.bind, **params)
+    # What the CPU would refuse is refused now, and not when the step runs.
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in context.avals_in]
+    jax.jit(bound).trace(*shapes).lower(lowering_platforms=("cpu",))
+    function = host.jitted_on_cpu(bound)
     return host_call(context, operands, ops.HostCall(primitive.name, function, fallback=True))
 
 

@@ -31,7 +31,7 @@ def _optimization_barrier(op: Operation) -> Sequence[Value]:
     return emit(ops.Barrier(), op.inputs, op.types)
 
 
-@native("create_token", "after_all")
+@native("create_token", "after_all", on=frozenset(["token"]))
 def _token(op: Operation) -> Value:
     """Steps with effects run in program order, so a token has nothing to carry."""
     return build.empty(TOKEN, (0,))

@@ -120,7 +120,7 @@ _COMPOSED: list[tuple[Callable[..., object], Callable[..., Expr]]] = [
     (rule("is_finite", on=FLOATS), lambda x: abs(x.to(dtypes.widened(x.dtype))) < math.inf),
     (rule("exp2", on=INEXACT), _exp2),
     (rule("log2", on=INEXACT), _log2),
-    (native("chlo.square", on=NUMBERS), lambda x: x * x),
+    (native("chlo.square", on=INEXACT), lambda x: x * x),
 ]
 for _register, _function in _COMPOSED:
     _register(functools.partial(_composed, _function))

@@ -136,15 +136,15 @@ def _factor(a: Value, block: int) -> Value:
 
 @rule("cholesky", on=INEXACT)
 def _cholesky(op: Operation) -> Value:
-    """As in XLA, a matrix that is not positive definite gives NaN throughout the triangle."""
+    """As in XLA, a matrix that is not positive definite gives a triangle of NaN. The other is kept."""
     a, is_lower = _stacked(op.inputs[0]), op.attrs.get("lower", False)
-    factor = _factor(a if is_lower else _adjoint(a), _block_size(a))
+    given = a if is_lower else _adjoint(a)
+    factor = _factor(given, _block_size(a))
     batch, row, column = axes(a.shape)
     last = build.view(factor, a.shape, [batch, *[const(a.shape[1] - 1)] * 2])
     failed = complex(math.nan, math.nan) if a.dtype.kind == "complex" else math.nan
-    lower = build.elementwise(
-        lambda x, end: select(row >= column, select(end.ne(end), const(failed, x.dtype), x), 0), factor, last
-    )
+    lower = build.elementwise(lambda x, end: select(end.ne(end), const(failed, x.dtype), x), factor, last)
+    lower = build.elementwise(functools.partial(select, row >= column), lower, given)
     return _unstacked(lower if is_lower else _adjoint(lower), op)
 
 

@@ -1,0 +1,129 @@
+"""Runs every entry of the registry against XLA. Set ALL_DTYPES=1 to take every type and not one of each kind."""
+
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from jaxlib.mlir.dialects import stablehlo
+
+import xpujax
+from tests.agreement import assert_agree
+from tests.lowering import op_cases
+from xpujax import callbacks, registry
+from xpujax.cli import main
+from xpujax.cli import ops as command
+from xpujax.lowering import host, importer, ops
+from xpujax.lowering.expand.registry import RULES, How
+from xpujax.lowering.passes.inline import CALLS
+from xpujax.registry.uses import uses
+from xpujax.runtime.dtypes import BY_NAME, named
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs on the host")
+
+COLUMNS = [named(name) for name in ("bool", "i32", "u32", "f32", "c64")]
+EVERY_TYPE = [dtype for dtype in BY_NAME.values() if dtype.name not in ("index", "token")]
+DTYPES = EVERY_TYPE if os.environ.get("ALL_DTYPES") else COLUMNS
+# Rules that only JAX's own lowering can reach, each with a function that does.
+THROUGH_JAX = {
+    "@xpujax.call": uses()["pure_callback"],
+    "@ProductOfElementaryHouseholderReflectors": uses()["householder_product"],
+    "@Qr": lambda x: jax.numpy.linalg.qr(x, mode="raw"),
+}
+DIALECT = {kind.OPERATION_NAME for kind in vars(stablehlo).values() if hasattr(kind, "OPERATION_NAME")}
+
+
+def names_in(graph):
+    return {node.op.name for node in graph.walk()}
+
+
+def test_every_rule_has_a_case_and_every_case_a_rule():
+    assert sorted([*op_cases.CASES, *THROUGH_JAX]) == sorted(registry.op_names())
+
+
+def run_in_xla(case, dtypes, arguments):
+    return host.module_on_cpu(lambda: op_cases.module(case.reference or case, dtypes))(*arguments)
+
+
+@pytest.mark.parametrize("name", op_cases.CASES)
+def test_op_agrees_with_xla(name):
+    if name in ("exp2", "fma", "log2") and f"stablehlo.{name}" not in DIALECT:
+        pytest.skip("this jaxlib's StableHLO does not have the op yet")
+    case = op_cases.CASES[name]
+    dtypes = [dtype for dtype, how in zip(DTYPES, registry.op_row(name, DTYPES), strict=True) if how]
+    arguments = [x for dtype in dtypes for x in op_cases.arguments(dtype)]
+    text = op_cases.module(case, dtypes)
+    assert name in names_in(importer.import_module(importer.parse(text), RULES).graph), (
+        "the rule is not reached"
+    )
+    with xpujax.options(strict=True):
+        results = xpujax.from_stablehlo(text).compile()(*arguments)
+    assert_agree(results, run_in_xla(case, dtypes, arguments))
+
+
+def on_each(function, dtypes):
+    arguments = [op_cases.arguments(dtype)[4] for dtype in dtypes]
+    return (lambda *matrices: [function(x) for x in matrices]), arguments
+
+
+@pytest.mark.parametrize("name", THROUGH_JAX)
+def test_host_op_agrees_with_xla(name):
+    function, arguments = on_each(THROUGH_JAX[name], [x for x in COLUMNS if RULES[name].support(x)])
+    lowered = xpujax.jit(function).lower(*arguments)
+    assert name in names_in(lowered.passes[0].after)
+    assert RULES[name].how is How.HOST
+    assert lowered.compile().report().host_steps
+    assert_agree(lowered.compile()(*arguments), jax.jit(function)(*arguments))
+
+
+@pytest.mark.parametrize("name", registry.primitive_names())
+def test_primitive_agrees_with_xla(name):
+    entries = {x: how for x, how in zip(DTYPES, registry.primitive_row(name, DTYPES), strict=True) if how}
+    assert entries, "JAX refuses this use for every type"
+    if DTYPES is COLUMNS or name in ("pmax", "pmin"):  # the ops that it lowers to are run on every kind
+        dtype = named("f32") if named("f32") in entries else next(iter(entries))
+        entries = {dtype: entries[dtype]}
+    function, arguments = on_each(uses()[name], entries)
+    with jax.enable_x64(True):
+        executable = xpujax.jit(function).lower(*arguments).compile()
+        expected = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*arguments)
+        assert_agree(executable(*arguments), expected)
+    assert bool(executable.report().host_steps) == (How.HOST in entries.values())
+
+
+def test_native_ops_are_one_core_op():
+    for name, case in op_cases.CASES.items():
+        if name in CALLS or RULES[name].support(named("f32")) is not How.NATIVE or name == "fma":
+            continue
+        passes = xpujax.from_stablehlo(op_cases.module(case, [named("f32")])).passes
+        graph = next(each.after for each in passes if each.name == "dce")
+        work = [n for n in graph.nodes if n.label == name and n.inputs and not isinstance(n.op, ops.View)]
+        assert sum(not isinstance(node.op, ops.Map) for node in work) <= 1, name
+
+
+def test_the_host_primitives_are_in_the_table():
+    for name in callbacks.HOST_PRIMITIVES:
+        assert registry.primitive_row(name, [named("f32"), named("i32")]) == [How.HOST, None]
+
+
+@pytest.mark.parametrize(("by", "title"), [("stablehlo", "StableHLO op"), ("jax", "JAX primitive")])
+def test_the_manual_has_the_table(by, title):
+    page = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
+    if by == "jax" and f"JAX {jax.__version__} " not in page:
+        pytest.skip("the manual's table is for another JAX")
+    assert "\n".join(command.markdown(title, COLUMNS, command.rows(by, COLUMNS))) in page
+
+
+def test_the_command_prints_both_tables(capsys):
+    assert main(["ops", " SVD", "cumsum", "stablehlo.Popcnt", "--dtype", "Float32, i4"]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    for row in ("popcnt - native", "cumsum expanded expanded", "svd host -", "JAX primitive f32 i4"):
+        assert row.split() in lines
+
+
+def test_the_command_explains_bad_words(capsys):
+    assert main(["ops", "convolusion"]) == 1
+    assert "did you mean convolution?" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["ops", "--dtype", "f33"])
+    assert "no type 'f33'" in capsys.readouterr().err
