@@ -12,7 +12,7 @@ import dataclasses
 from collections.abc import Callable
 
 from xpujax.runtime import isa
-from xpujax.runtime.expr import ZERO
+from xpujax.runtime.expr import FALSE, ZERO
 from xpujax.runtime.isa import Block, Buffer, Instruction, Space, Tile
 from xpujax.runtime.native.tiles import transposed_dimension
 from xpujax.runtime.walk import find
@@ -97,6 +97,7 @@ def _with_inputs(step: Instruction, change: Callable[[Tile, isa.Extents], Tile])
 class _Forwarder:
     def __init__(self, kernel: isa.Kernel, body: Block) -> None:
         steps = list(isa.walk(body))
+        self.trusted = getattr(kernel, "trusted", True)
         self.reads = collections.Counter(tile.buffer for step in steps for tile in isa.reads(step))
         self.writes = collections.Counter(tile.buffer for step in steps for tile in isa.writes(step))
         self.mutable = {step.register.attr[0] for step in steps if isinstance(step, isa.Assign | isa.Load)}
@@ -105,7 +106,7 @@ class _Forwarder:
 
     def block(self, block: Block) -> Block:
         steps = [isa.map_blocks(step, self.block) for step in block if not isinstance(step, isa.Fence)]
-        for rewrite in (self._forward_load, self._forward_store):
+        for rewrite in (self._forward_load, self._forward_store, self._forward_product):
             position = 0
             while position < len(steps):
                 step = steps[position]
@@ -159,9 +160,11 @@ class _Forwarder:
 
     def _forward_store(self, steps: list[Instruction], position: int, step: isa.Dma) -> bool:
         staged, far = step.source, step.target
-        if (self.reads[staged.buffer], self.reads[far.buffer], self.writes[far.buffer]) != (1, 0, 1):
-            return False
-        if not self._is_movable(step, staged, far) or transposed_dimension(step) is not None:
+        if (
+            self.reads[staged.buffer] != 1
+            or not self._is_only_write(step)
+            or transposed_dimension(step) is not None
+        ):
             return False
         for at, writer in enumerate(steps[:position]):
             if (
@@ -177,3 +180,30 @@ class _Forwarder:
                 del steps[position]
                 return True
         return False
+
+    def _forward_product(self, steps: list[Instruction], position: int, step: isa.Dma) -> bool:
+        """Lets a product that is only copied out be summed where it is going."""
+        staged, far = step.source, step.target
+        product = next(
+            (x for x in isa.walk(steps[:position]) if isinstance(x, isa.Mma) and x.total == staged), None
+        )
+        if not self.trusted or product is None or product.m + product.n != step.shape or far.index:
+            return False
+        if self.reads[staged.buffer] != 1 + (product.resume is not FALSE) or not self._is_only_write(step):
+            return False
+        if far.strides[len(product.m) :] != isa.dense_strides([extent.hi for extent in product.n]):
+            return False
+
+        def redirected(block: Block) -> Block:
+            direct = dataclasses.replace(product, total=far)
+            return tuple(direct if x is product else isa.map_blocks(x, redirected) for x in block)
+
+        steps[: position + 1] = redirected(tuple(steps[:position]))
+        return True
+
+    def _is_only_write(self, step: isa.Dma) -> bool:
+        """Whether nothing else in the kernel touches the output, so that it may be written sooner."""
+        far = step.target
+        return (self.reads[far.buffer], self.writes[far.buffer]) == (0, 1) and self._is_movable(
+            step, step.source, far
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from xpujax.runtime.dtypes import F32, F64, DType
@@ -142,6 +142,9 @@ class Function:
             vector if vector.width == 1 else self.let(f"extractelement {vector}, {position}", vector.element)
         )
 
+    def every(self, mask: Value) -> Value:
+        return self.compare("eq", self.let(f"bitcast {mask} to i{mask.width}", f"i{mask.width}"), -1)
+
     def first_lanes(self, count: Value, width: int) -> Value:
         """The mask of lanes below `count`, which is less than 2**31 in magnitude."""
         return self.compare("slt", constant_vector(range(width), "i32"), self.cast("trunc", count, "i32"))
@@ -194,6 +197,10 @@ class Function:
             mask = mask or self.splat(Value("true", "i1"), value.width)
             self.do(f"call void @llvm.masked.{name}({value}, {pointer}, {mask})")
 
+    def prefetch(self, pointer: Value) -> None:
+        """Into the second-level cache, where strided rows do not push each other out."""
+        self.do(f"call void @llvm.prefetch({pointer}, i32 0, i32 2, i32 1)")
+
     def item(self, table: Value, position: Value | int, element: str = "i64") -> Value:
         return self.load(self.offset(table, "i64", position), element)
 
@@ -226,6 +233,19 @@ class Function:
         self.leave_unless(condition, after)
         yield
         self.jump(after, after)
+
+    def either(self, condition: Value, first: Callable[[], Value], second: Callable[[], Value]) -> Value:
+        """Evaluates only the side that `condition` picks."""
+        otherwise, after, first_end, second_end = (self.new_label() for _ in range(4))
+        self.leave_unless(condition, otherwise)
+        if_true = first()
+        self.jump(first_end, first_end)
+        self.jump(after, otherwise)
+        if_false = second()
+        self.jump(second_end, second_end)
+        self.jump(after, after)
+        choices = f"[{if_true.text}, %{first_end}], [{if_false.text}, %{second_end}]"
+        return self.let(f"phi {if_true.type} {choices}", *if_true[1:])
 
     @contextlib.contextmanager
     def loop(self, stop: Value, step: int = 1) -> Iterator[Value]:

@@ -23,8 +23,6 @@ _L1_WAY_BYTES = 4096
 
 
 class MatrixUnit(Core, Protocol):
-    host: Host
-
     def workspace(self, nbytes: int) -> Value: ...
 
 

@@ -7,18 +7,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from xpujax.runtime.expr import Expr, all_of
-from xpujax.runtime.isa import SKIP, Buffer, Extents, Tile
+from xpujax.runtime.isa import SKIP, Buffer, Extents, Kernel, Tile
+from xpujax.runtime.native.host import Host
 from xpujax.runtime.native.ir import Function, Value, constant_vector, i64, memory_type, register_type, zeros
 from xpujax.runtime.native.scalars import evaluate
 from xpujax.runtime.walk import known_factor
 
 WIDTH = 16
+_WORTH_UNROLLING = 1 << 19  # elements; in a smaller launch, compiling longer code costs more than it saves
 
 
 class Core(Protocol):
     """The state of the core that runs an instruction."""
 
     f: Function
+    host: Host
+    kernel: Kernel
 
     def address(self, buffer: Buffer) -> Value: ...
 
@@ -41,6 +45,17 @@ def unless_empty(core: Core, shape: Extents) -> contextlib.AbstractContextManage
 
 def vector_dimension(shape: Extents) -> int | None:
     return next((d for d in reversed(range(len(shape))) if shape[d].hi > 1), None)
+
+
+def unrolled_width(core: Core, shape: Extents) -> int | None:
+    """Several host vectors at once, whose chains of dependent operations then overlap."""
+    last = vector_dimension(shape)
+    if last is None or max((param.size for param in core.kernel.params), default=0) < _WORTH_UNROLLING:
+        return None
+    widths = (vectors * core.host.vector_bytes // 4 for vectors in (4, 2))
+    return next(
+        (n for n in widths if n > WIDTH and (shape[last].hi >= 8 * n or shape[last].hi % n == 0)), None
+    )
 
 
 class Nest:
@@ -91,7 +106,27 @@ class Nest:
             with f.when(wanted):
                 f.store(f.load(pointer, element, width, mask), slot)
             pointer, mask = slot, None
+        if tile.index and pointer.width >= WIDTH and not tile.may_skip:
+            return f.cast("trunc", self._gather(pointer, element, mask), register_type(dtype))
         return f.cast("trunc", f.load(pointer, element, width, mask), register_type(dtype))
+
+    def _gather(self, pointers: Value, element: str, mask: Value | None) -> Value:
+        """Padding and concatenation clamp their indices, so most of their vectors are a run or one element."""
+        f, first = self.f, self.f.extract(pointers, i64(0))
+
+        def follow(stride: int) -> Value:
+            same = f.compare("eq", pointers, f.offset(first, element, self._lanes_from(i64(0), stride)))
+            return f.every(f.select(mask, same, Value("true", "i1")) if mask else same)
+
+        return f.either(
+            follow(1),
+            lambda: f.load(first, element, self.width, mask),
+            lambda: f.either(
+                follow(0),
+                lambda: f.splat(f.load(first, element), self.width),
+                lambda: f.load(pointers, element, self.width, mask),
+            ),
+        )
 
     def store(self, tile: Tile, value: Value) -> None:
         f = self.f

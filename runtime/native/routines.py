@@ -15,6 +15,8 @@ from xpujax.runtime.native.ir import Function, Value, i64, memory_type, register
 from xpujax.runtime.native.scalars import evaluate
 from xpujax.runtime.tf32 import cut_to_tf32
 
+_ROWS_AHEAD = 8  # how far packing prefetches
+
 
 def host_lanes(host: Host, dtype: DType) -> int:
     return host.vector_bytes // max(dtype.itemsize, 4)
@@ -46,7 +48,7 @@ def _transpose(name: str, host: Host, itemsize: str) -> Function:
         name, source="ptr", row_stride="i64", target="ptr", column_stride="i64", rows="i64", columns="i64"
     )
     source, row_stride, target, column_stride, rows, columns = f.params.values()
-    element, size = f"i{8 * int(itemsize)}", min(8, host.vector_bytes // max(int(itemsize), 4))
+    element, size = f"i{8 * int(itemsize)}", host.vector_bytes // max(int(itemsize), 4)
     with f.loop(rows, size) as row, f.loop(columns, size) as column:
         first = f.offset(source, element, f.add(f.mul(row, row_stride), column))
         into = f.offset(target, element, f.add(f.mul(column, column_stride), row))
@@ -92,6 +94,7 @@ def _pack(name: str, host: Host, layout: str, source_type: str, target_type: str
 
     with f.loop(height, lanes if layout == "columns" else 1) as row:
         line = f.offset(source, element, f.item(rows, row))
+        later = f.offset(source, element, f.item(rows, _below(f, f.add(row, _ROWS_AHEAD), height)))
         with f.loop(width, lanes) as column:
             if layout == "columns":
                 mask = f.first_lanes(f.binary("sub", height, row), lanes)
@@ -107,6 +110,8 @@ def _pack(name: str, host: Host, layout: str, source_type: str, target_type: str
                 else:
                     offsets = f.load(f.offset(columns, "i64", column), "i64", lanes, mask)
                 write(read(f.offset(line, element, offsets), mask), row, column)
+                if layout == "rows":
+                    f.prefetch(f.offset(later, element, offsets))
     return f
 
 
@@ -114,8 +119,17 @@ def _gemm(name: str, host: Host, type_name: str, height: str, vectors: str) -> F
     """Multiplies all of `left` by one panel of `right`, `height` rows by `vectors` registers at a time."""
     f = Function(
         name,
-        left="ptr", left_rows="ptr", left_steps="ptr", right="ptr", right_steps="ptr",
-        total="ptr", total_rows="ptr", m="i64", n="i64", k="i64", resume="i1",
+        left="ptr",
+        left_rows="ptr",
+        left_steps="ptr",
+        right="ptr",
+        right_steps="ptr",
+        total="ptr",
+        total_rows="ptr",
+        m="i64",
+        n="i64",
+        k="i64",
+        resume="i1",
     )
     left, left_rows, left_steps, right, right_steps, total, total_rows, m, n, k, resume = f.params.values()
     dtype = named(type_name)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from xpujax.runtime import isa
 from xpujax.runtime.expr import FALSE
 from xpujax.runtime.native.ir import Value, i64
-from xpujax.runtime.native.nest import Core, Nest, scalars, vector_dimension
+from xpujax.runtime.native.nest import Core, Nest, scalars, unrolled_width, vector_dimension
 from xpujax.runtime.native.scalars import evaluate
 
 
@@ -42,7 +42,7 @@ def dma(core: Core, step: isa.Dma) -> None:
 
 
 def map_(core: Core, step: isa.Map) -> None:
-    nest = Nest(core, step.shape, step.inputs + step.outputs)
+    nest = Nest(core, step.shape, step.inputs + step.outputs, unrolled_width(core, step.shape))
     with nest.loops(nest.dimensions):
         for tile, value in zip(step.outputs, nest.evaluate(step.values, step.inputs), strict=True):
             nest.store(tile, value)
@@ -55,7 +55,7 @@ class _Fold:
         self.step, self.f = step, core.f
         last = vector_dimension(step.shape)
         self.across_lanes = last in step.dimensions and step.lanes > 1
-        width = step.lanes if last in step.dimensions else None
+        width = step.lanes if last in step.dimensions else unrolled_width(core, step.shape)
         self.nest = Nest(core, step.shape, step.inputs + isa.writes(step), width)
         self.resume = None if step.resume is FALSE else scalars(core, [step.resume])[0]
 
