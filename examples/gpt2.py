@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from safetensors.numpy import load_file
 
 import xpujax
 
@@ -77,7 +76,7 @@ def main() -> int:
         folder = Path(snapshot_download(arguments.model, allow_patterns=files))
     config = json.loads((folder / "config.json").read_text())
     tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
-    stored = load_file(folder / "model.safetensors")
+    stored = xpujax.io.load(folder / "model.safetensors")
     weights = {name.removeprefix("transformer."): jnp.asarray(tensor) for name, tensor in stored.items()}
     prompt = np.array(tokenizer.encode(arguments.prompt).ids or [config["bos_token_id"]], np.int32)
     if not 0 <= arguments.tokens <= (room := config["n_positions"] - len(prompt)):

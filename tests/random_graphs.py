@@ -46,7 +46,7 @@ def tamed(x):
 def summed(function, *operands):
     """Long sums are exact in float32, but not in a narrower float."""
     dtype = operands[0].dtype
-    wide = jnp.int32 if dtype == bool else jnp.float32 if dtype in (jnp.bfloat16, jnp.float16) else dtype
+    wide = jnp.int32 if dtype == jnp.bool_ else jnp.float32 if dtype in (jnp.bfloat16, jnp.float16) else dtype
     return tamed(function(*(x.astype(wide) for x in operands))).astype(dtype)
 
 

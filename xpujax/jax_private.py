@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import callback, checkify, compiler, config, core, debugging, dtypes, xla_bridge
+from jax._src import api, callback, checkify, compiler, config, core, debugging, dtypes, xla_bridge
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import linalg
 from jax._src.lib import xla_client
@@ -113,3 +113,16 @@ def read_compile_options(serialized: bytes) -> Any:
 def device_assignment(devices: Sequence[int]) -> bytes:
     """One replica on `devices`, serialized."""
     return bytes(xla_client.DeviceAssignment.create(np.array([devices])).serialize())
+
+
+def enter_python_after_call() -> Callable[..., None]:
+    """Has the warm jit call in progress run some Python before it returns. Gives what undoes that."""
+    hook = api._post_hook_state
+    earlier = hook.get_local()
+
+    def undo(*_: object) -> None:
+        if hook.get_local() is undo:
+            hook.set_local(earlier)
+
+    hook.set_local(undo)
+    return undo

@@ -88,7 +88,7 @@ def finish(group: Group, needed: Container[Value], origins: Sequence[Node]) -> F
 def _gather(
     group: Group, needed: Container[Value]
 ) -> tuple[dict[int, ops.Fold], dict[Value, ops.Write], list[Value]]:
-    """The folds and the writes on the group's axes, with loads of its own values replaced by what they are."""
+    """The folds and the writes on the group's axes, with each load of its own values made the value."""
     folds, writes, bases = {}, {}, []
     computed: dict[Value, Expr] = {}
     for stage, placement in group.members:

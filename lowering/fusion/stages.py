@@ -70,7 +70,7 @@ class Stage:
         return fold, tuple(Write(next(rest), next(rest), next(rest), write.partial) for write in self.writes)
 
     def refined(self) -> Stage:
-        """Splits axes until no division by one of their factors is left, which turns reshapes into strides."""
+        """Splits axes until none is divided by one of its factors, which turns reshapes into strides."""
         for expr in self.exprs:
             if expr.op in ("floordiv", "mod"):
                 for axis, weight in terms(expr.args[0])[0].items():

@@ -19,7 +19,7 @@ from xpujax.runtime.walk import find
 
 
 def forward(kernel: isa.Kernel) -> Block:
-    body = _without_shared_copies(kernel) if getattr(kernel, "trusted", True) else kernel.body
+    body = _without_shared_copies(kernel) if kernel.trusted else kernel.body
     return _Forwarder(kernel, body).block(body)
 
 
@@ -97,7 +97,7 @@ def _with_inputs(step: Instruction, change: Callable[[Tile, isa.Extents], Tile])
 class _Forwarder:
     def __init__(self, kernel: isa.Kernel, body: Block) -> None:
         steps = list(isa.walk(body))
-        self.trusted = getattr(kernel, "trusted", True)
+        self.trusted = kernel.trusted
         self.reads = collections.Counter(tile.buffer for step in steps for tile in isa.reads(step))
         self.writes = collections.Counter(tile.buffer for step in steps for tile in isa.writes(step))
         self.mutable = {step.register.attr[0] for step in steps if isinstance(step, isa.Assign | isa.Load)}

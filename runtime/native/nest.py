@@ -111,7 +111,7 @@ class Nest:
         return f.cast("trunc", f.load(pointer, element, width, mask), register_type(dtype))
 
     def _gather(self, pointers: Value, element: str, mask: Value | None) -> Value:
-        """Padding and concatenation clamp their indices, so most of their vectors are a run or one element."""
+        """Padding and concatenation clamp an index, so most of their vectors are a run or one element."""
         f, first = self.f, self.f.extract(pointers, i64(0))
 
         def follow(stride: int) -> Value:
