@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import array
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -17,6 +17,11 @@ from xpujax.runtime.native.driver import driver
 from xpujax.runtime.native.host import host
 from xpujax.runtime.native.plan import Plan
 from xpujax.runtime.program import HostStep, Launch, Program, Role, Step, Tensor, aligned
+
+# As plain numbers: a tiny run is over in the time that a few look-ups in an enum take.
+_BASES, _VISITS, _SCRATCH, _THREADS, _WORDS = map(
+    int, (Word.BASES, Word.VISITS, Word.SCRATCH, Word.THREADS, Word.WORDS)
+)
 
 
 class Observer(Protocol):
@@ -43,10 +48,17 @@ class Executor:
         allocations = self.plan.allocations
         self.argument_slots = [allocations[tensor.storage] for tensor in program.arguments]
         self.result_slots = [(slot, s.nbytes) for s, slot in allocations.items() if s.role is Role.RESULT]
+        self.results = [(allocations[t.storage], t.shape, t.dtype.numpy) for t in program.results]
+        self.arena_bytes = aligned(self.plan.arena_bytes)
+        # What each run starts from: the driver's state, each allocation's address, then the records' visits.
         self.blocks: list[Array] = [memory.allocate(0)] * (len(allocations) + 1)
+        self.visits_at = Word.WORDS + len(self.blocks)
+        self.state = array.array("q", [0]) * (self.visits_at + 2 * len(self.plan.steps))
+        self.state[Word.SCRATCH_BYTES] = self.plan.scratch_bytes
         for storage, slot in allocations.items():
             if storage.data is not None:
                 self.blocks[slot] = np.ascontiguousarray(storage.data)
+                self.state[Word.WORDS + slot] = memory.address_of(self.blocks[slot])
 
     def __call__(
         self, arguments: Sequence[Array], threads: int, observers: Sequence[Observer] = ()
@@ -57,10 +69,10 @@ class Executor:
             self.driver.grow(threads)
         # The pool may be larger than this run asks for, and a late worker must still find its scratch.
         scratch_bytes = self.plan.scratch_bytes * (self.driver.threads if threads > 1 else 1)
-        with memory.borrowed_arena(aligned(self.plan.arena_bytes) + scratch_bytes) as arena:
+        with memory.borrowed_arena(self.arena_bytes + scratch_bytes) as arena:
             run = Run(self, arguments, arena, threads)
             run.complete(observers)
-            return [run.view(tensor) for tensor in self.program.results]
+            return [np.ndarray(shape, dtype, run.blocks[slot]) for slot, shape, dtype in self.results]
 
 
 class Run:
@@ -68,23 +80,20 @@ class Run:
 
     def __init__(self, executor: Executor, arguments: Sequence[Array], arena: Array, threads: int) -> None:
         self.executor, self.program, self._plan = executor, executor.program, executor.plan
-        self._blocks = blocks = executor.blocks.copy()
-        blocks[0] = arena
+        self.blocks = blocks = executor.blocks.copy()
+        self._state = state = executor.state[:]
+        self._address = address = state.buffer_info()[0]
+        self._host_runs: dict[Step, int] = {}
+        blocks[0], state[_WORDS] = arena, memory.address_of(arena)
         for slot, argument in zip(executor.argument_slots, arguments, strict=True):
-            blocks[slot] = argument
+            blocks[slot], state[_WORDS + slot] = argument, memory.address_of(argument)
         for slot, nbytes in executor.result_slots:
             blocks[slot] = memory.allocate(nbytes)
-        bases = [memory.address_of(block) for block in blocks]
-        self._host_runs: dict[Step, int] = collections.defaultdict(int)
-        self._visits_at = Word.WORDS + len(bases)
-        self._state = state = np.zeros(self._visits_at + 2 * len(self._plan.steps), np.int64)
-        self._address = memory.address_of(state)
-        state[Word.WORDS : self._visits_at] = bases
-        state[Word.BASES] = self._address + 8 * Word.WORDS
-        state[Word.VISITS] = self._address + 8 * self._visits_at
-        state[Word.SCRATCH] = bases[0] + aligned(self._plan.arena_bytes)
-        state[Word.SCRATCH_BYTES] = self._plan.scratch_bytes
-        state[Word.THREADS] = threads
+            state[_WORDS + slot] = memory.address_of(blocks[slot])
+        state[_BASES] = address + 8 * _WORDS
+        state[_VISITS] = address + 8 * executor.visits_at
+        state[_SCRATCH] = state[_WORDS] + executor.arena_bytes
+        state[_THREADS] = threads
         if executor.has_log:
             self._log = np.empty((1 + abi.LOG_CAPACITY * executor.prints, abi.SIGNAL_WORDS), np.int64)
             state[Word.LOG] = memory.address_of(self._log)
@@ -92,12 +101,12 @@ class Run:
     def view(self, tensor: Tensor) -> Array:
         """The tensor's memory. A temporary's is valid only until the run goes on."""
         slot, offset = self._plan.locate(tensor)
-        block = self._blocks[slot]
+        block = self.blocks[slot]
         return memory.typed(block.reshape(-1).view(np.uint8), tensor.dtype, tensor.shape, offset)
 
     def counts(self) -> dict[Step, tuple[int, ...]]:
         """How often each launch and host step ran, each loop's trips in all, and each arm's runs."""
-        visits = self._state[self._visits_at :: 2].tolist()
+        visits = self._state[self.executor.visits_at :: 2].tolist()
         counts: dict[Step, tuple[int, ...]] = {
             step: (self._host_runs.get(step, count),)
             for step, count in zip(self._plan.steps, visits, strict=True)
@@ -107,7 +116,7 @@ class Run:
 
     def complete(self, observers: Sequence[Observer]) -> None:
         plan, drive = self._plan, self.executor.driver.drive
-        watchers = [observer for observer in observers if observer.stepping]
+        watchers = [observer for observer in observers if observer.stepping] if observers else ()
         budget = 1 if watchers or self.executor.prints else -1
         position, end = 0, len(plan.steps) - 1
         while position < end:
@@ -117,11 +126,12 @@ class Run:
                     watcher.before(self, step)
             if isinstance(step, HostStep):
                 self._run_on_host(step)
-                self._host_runs[step] += 1
+                self._host_runs[step] = self._host_runs.get(step, 0) + 1
                 position += 1
             else:
                 position = drive(self._address, plan.address, position, budget)
-                self._read_signals(step, plan.steps[position])
+                if self.executor.has_log:
+                    self._read_signals(step, plan.steps[position])
             if step:
                 for watcher in watchers:
                     watcher.after(self, step)
@@ -129,8 +139,6 @@ class Run:
             observer.finished(self)
 
     def _read_signals(self, started: Step | None, stopped_at: Step | None) -> None:
-        if not self.executor.has_log:
-            return
         if self._state[Word.LOGGED] and isinstance(started, Launch):
             signals.print_signals(started, self._log, int(self._state[Word.LOGGED]))
             self._state[Word.LOGGED] = 0

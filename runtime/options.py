@@ -130,8 +130,11 @@ class _Scope:
         self.cached: tuple[object, Options] | None = None
 
     def resolve(self) -> Options:
+        global _set_level
         values = dict(self.overrides)
-        if _set_level and _set_level[1] == _read(_LEVEL_KEY):
+        if _set_level and _set_level[1] != _read(_LEVEL_KEY):
+            _set_level = None
+        if _set_level:
             values.setdefault("debug_level", _set_level[0])
         for name, field in _FIELDS.items():
             if name not in values:

@@ -12,12 +12,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import io_callback
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from xpujax import callbacks, jax_private
 from xpujax.lowering.importer import Module
-from xpujax.runtime.options import current_options
+from xpujax.runtime.options import Options, current_options
 from xpujax.runtime.placeholder import Placeholder
 from xpujax.runtime.source import Source
 from xpujax.stages import Executable, Lowered, no_data
@@ -35,15 +36,31 @@ def _struct(aval: Any) -> Any:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
+def _skipped(result: Placeholder, aval: Any, options: Options) -> Any:
+    """JAX takes nothing in place of a key, so a skip-run gives real ones, of zeros."""
+    if _is_key(aval) or _is_float0(aval):
+        return jax_private.adopt(np.zeros(result.shape, result.dtype), aval)
+    return Placeholder(aval.shape, aval.dtype, options, aval.weak_type)
+
+
+jax_private.register_array_type(
+    Placeholder, lambda x: jax.core.ShapedArray(x.shape, x.dtype, x.weak_type), np.asarray
+)
+
+
 class Computation:
     """Closed-over values become leading arguments, so that they never turn into constants of the module."""
 
-    def __init__(self, closed: Any, name: str, source: Source, donated: Sequence[int] = ()) -> None:
-        self.closed, self.name, self.source = closed, name, source
+    def __init__(
+        self, closed: Any, name: str, source: Source, donated: Sequence[int] = (), eager: bool = False
+    ) -> None:
+        self.closed, self.name, self.source, self.eager = closed, name, source, eager
         self.consts = list(closed.consts)
         self.donated = frozenset(len(self.consts) + position for position in donated)
         self.in_avals = [jax.typeof(const) for const in self.consts] + list(closed.in_avals)
         self.out_avals = list(closed.out_avals)
+        # Those on an argument, such as a write to a reference, are not the caller's concern.
+        self.effects = frozenset(effect for effect in closed.effects if not hasattr(effect, "input_index"))
         self._special_in = [k for k, aval in enumerate(self.in_avals) if _is_key(aval) or _is_float0(aval)]
         self._dtypes = [None if k in self._special_in else aval.dtype for k, aval in enumerate(self.in_avals)]
         self._executables: dict[Hashable, Executable] = {}
@@ -81,19 +98,15 @@ class Computation:
         key = current_options().compile_key
         if key not in self._executables:
             self._executables[key] = self.lower().compile()
+            self._executables[key].loaded.eager = self.eager
         return self._executables[key]
 
     def run(self, arguments: Sequence[Any], executable: Executable | None = None) -> list[Any]:
         """Runs on the chip, from anything that JAX takes as an array to `jax.Array`s, or placeholders."""
         executable, options = executable or self.executable(), current_options()
         if options.skip_run:
-            executable.loaded.run((), options)
-            return [
-                np.zeros(x.shape, x.dtype)
-                if _is_float0(x)
-                else Placeholder(x.shape, x.dtype, options, x.weak_type)
-                for x in self.out_avals
-            ]
+            results = executable.loaded.run((), options)
+            return [_skipped(x, aval, options) for x, aval in zip(results, self.out_avals, strict=True)]
         try:
             arrays = [
                 np.asarray(x, dtype) if dtype else x for x, dtype in zip(arguments, self._dtypes, strict=True)
@@ -103,7 +116,7 @@ class Computation:
                 arrays[k] = jax.random.key_data(arrays[k]) if _is_key(aval) else np.zeros(aval.shape, bool)
         except (TypeError, ValueError):
             for position, argument in enumerate(arguments, -len(self.consts)):
-                if isinstance(argument, jax.ShapeDtypeStruct | Placeholder):
+                if isinstance(argument, jax.ShapeDtypeStruct):
                     raise no_data(position, argument) from None
             raise
         results = executable.run(arrays)
@@ -124,7 +137,7 @@ class Computation:
 xpu_call_p = core.Primitive("xpu_call")
 xpu_call_p.multiple_results = True
 xpu_call_p.def_impl(lambda *arguments, computation: computation.run(arguments))
-xpu_call_p.def_abstract_eval(lambda *_, computation: computation.out_avals)
+xpu_call_p.def_effectful_abstract_eval(lambda *_, computation: (computation.out_avals, computation.effects))
 
 
 def _merged(fixed: Sequence[Any], varying: Sequence[Any], positions: Sequence[int]) -> list[Any]:
@@ -189,7 +202,8 @@ def _through_callback(*arguments: Any, computation: Computation) -> list[Any]:
     plain = [np.zeros(x.shape, bool) if _is_float0(x) else x for x in plain]
     outputs = computation.executable().loaded.program.results
     shapes = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype.numpy) for tensor in outputs]
-    results = jax.pure_callback(lambda *arrays: computation.executable().run(arrays), shapes, *plain)
+    call: Any = io_callback if computation.effects else jax.pure_callback
+    results = call(lambda *arrays: computation.executable().run(arrays), shapes, *plain)
     return [
         jax_private.wrap_key(x, aval)
         if _is_key(aval)

@@ -82,12 +82,13 @@ def _aval(leaf: Any) -> Any:
 
 
 class Jitted:
-    def __init__(self, fun: Callable[..., Any], **settings: Any) -> None:
+    def __init__(self, fun: Callable[..., Any], eager: bool = False, **settings: Any) -> None:
+        self._eager = eager  # an op that many lines share: each call is put down to its own
         self._jitted = jax.jit(fun, **settings)
         functools.update_wrapper(self, fun, updated=())
         self._name = getattr(fun, "__name__", type(fun).__name__).strip("<>")
         self._positions, self._keywords = _static_parameters(
-            fun, settings["static_argnums"], settings["static_argnames"]
+            fun, settings.get("static_argnums"), settings.get("static_argnames")
         )
         code = getattr(fun, "__code__", None)
         own = code is not None and not is_library(code.co_filename)
@@ -142,7 +143,7 @@ class Jitted:
             staged = self._jitted.trace(*args, **kwargs)
             tracers, infos = jax_private.closed_over_tracers(staged), jax.tree.leaves(staged.args_info)
             donated = [k for k, info in enumerate(infos, len(tracers)) if info.donated]
-            computation = Computation(staged.jaxpr, self._name, self._source, donated)
+            computation = Computation(staged.jaxpr, self._name, self._source, donated, self._eager)
             traced = _Traced(computation, staged.out_tree, tracers)
             if not tracers:
                 self._traces[key] = traced

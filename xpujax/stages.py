@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,18 @@ from xpujax.runtime.program import Program, Tensor
 from xpujax.runtime.program_verify import check_fits
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A compile keeps nearly all that it makes, so the cycle collector would double its time for nothing."""
+    if was_on := gc.isenabled():
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Lowered:
     """A StableHLO module, for the chip and options in force when it was made. Passes run on demand."""
 
@@ -29,9 +43,11 @@ class Lowered:
         *,
         options: Options | None = None,
         jaxpr: object = None,
+        text: str = "",
         amend: Callable[[importer.Module], importer.Module] = lambda imported: imported,
     ) -> None:
         self.module, self.jaxpr, self._amend = module, jaxpr, amend
+        self.text = text  # what the module was parsed from; ops that name no source have its lines
         self.options = options or current_options()
         self._lock = threading.Lock()
         self._passes: list[Pass] | None = None
@@ -39,7 +55,7 @@ class Lowered:
     @property
     def passes(self) -> list[Pass]:
         """Each pass as it ran, with its `name`, `seconds`, `as_text()` and `diff()`."""
-        with self._lock:
+        with self._lock, _collector_paused():
             if self._passes is None:
                 imported = self._amend(importer.import_module(self.module, RULES))
                 passes = run_passes(imported, self.options)
@@ -129,4 +145,5 @@ def no_data(position: int, argument: Any) -> TypeError:
 
 def from_stablehlo(text: str | bytes) -> Lowered:
     """Lowers a StableHLO module, given as text or as a portable artifact."""
-    return Lowered(importer.parse(text))
+    readable = text.decode(errors="replace") if isinstance(text, bytes) else text
+    return Lowered(importer.parse(text), text="" if "\0" in readable else readable)

@@ -28,6 +28,8 @@ from xpujax.runtime.program import HostStep, Launch, Program, Role, Storage, Ten
 from xpujax.runtime.source import Source
 from xpujax.runtime.walk import transform, with_args
 
+_NOBODY = -1
+
 
 class NumericsError(SanitizerError, FloatingPointError):
     """A kernel stored a NaN or an infinity that its inputs did not hold."""
@@ -107,17 +109,20 @@ class NanCheck:
             Tensor(Storage(Role.ARGUMENT, t.nbytes, str(t), launch.source), t.dtype, t.shape)
             for t in (*launch.operands, Tensor(launch.operands[0].storage, I32, ()))
         )
-        again = dataclasses.replace(launch, kernel=muted.kernel, operands=tensors)
-        executor = Executor(Program("again", self.program.chip, tensors, (), (again,)), self.options.host_cpu)
 
         def arrives(suspect: int) -> bool:
+            kernel = (_Muted(launch.kernel, kind, suspect) if suspect in muted.folds else muted).kernel
+            again = dataclasses.replace(launch, kernel=kernel, operands=tensors)
+            executor = Executor(
+                Program("again", self.program.chip, tensors, (), (again,)), self.options.host_cpu
+            )
             arrays = [
                 aligned_copy(x.data) if x.is_written else x.data for x in self.previous if x.data is not None
             ]
             executor([*arrays, np.array(suspect, np.int32)], self.options.threads)
             return bool(kind.in_array(arrays[position].reshape(-1)[element]))
 
-        if not arrives(-1):
+        if not arrives(_NOBODY):
             for suspect, number in muted.suspects.items():
                 if arrives(number):
                     return suspect
@@ -127,10 +132,14 @@ class NanCheck:
 
 
 class _Muted:
-    """A kernel with one more parameter: the number of the only suspect that may make a bad value."""
+    """A kernel with one more parameter: the number of the only suspect that may make a bad value.
 
-    def __init__(self, kernel: isa.Kernel, kind: _Kind) -> None:
-        self.kind, self.chosen = kind, var("suspect.", I32)
+    A reduction's combiner cannot read a register, so it is muted unless it is the suspect `chosen_fold`.
+    """
+
+    def __init__(self, kernel: isa.Kernel, kind: _Kind, chosen_fold: int = _NOBODY) -> None:
+        self.kind, self.chosen, self.chosen_fold = kind, var("suspect.", I32), chosen_fold
+        self.folds: set[int] = set()
         self.suspects: dict[tuple[int, str], int] = {}  # by origin and op, in the order that they run
         far, near = (isa.Buffer(f"suspect.{s.value}", s, I32, 1) for s in (isa.Space.GLOBAL, isa.Space.LOCAL))
         read = isa.Dma((), isa.Tile(near), isa.Tile(far), wait=True), isa.Load(self.chosen, isa.Tile(near))
@@ -160,7 +169,10 @@ class _Muted:
         if not expr.args or not expr.dtype.is_float:
             return with_args(expr, args)
         suspect = (origin, f"a reduction's {expr.op}") if folds else (expr.origin or origin, expr.op)
-        is_muted = self.chosen.ne(self.suspects.setdefault(suspect, len(self.suspects)))
+        number = self.suspects.setdefault(suspect, len(self.suspects))
+        is_muted = (const(self.chosen_fold, I32) if folds else self.chosen).ne(number)
+        if folds:
+            self.folds.add(number)
         # A bad constant is the doing of the op that takes it.
         args = tuple(
             select(is_muted, const(1, x.dtype), x) if x.is_const and self.kind.in_array(x.value) else x
