@@ -24,7 +24,7 @@ def matmul_modes(graph: Graph, options: Options) -> Graph:
 
     def lower_precision(node: Node) -> Sequence[Value] | None:
         op = node.op
-        if not isinstance(op, Hlo) or op.name in options.black_list or not _is_affected(node, op):
+        if not isinstance(op, Hlo) or not _is_affected(node, op):
             return None
         if mode == "tf32":
             return emit(dataclasses.replace(op, attrs={**op.attrs, "mode": mode}), node.inputs, node.types)

@@ -1,0 +1,176 @@
+"""`xpujax.compare`: runs a function on the chip and checks each kernel against the CPU."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from xpujax.comparison.findings import Comparison, Difference, KernelCheck, Mismatch, mismatch, relative_error
+from xpujax.comparison.isolate import Excerpt
+from xpujax.comparison.naming import named_outputs, outputs, with_names
+from xpujax.comparison.reference import Reference, Tracked, on_host
+from xpujax.computation import Computation
+from xpujax.runtime.dtypes import Array
+from xpujax.runtime.errors import OptionError
+from xpujax.runtime.executor import Run
+from xpujax.runtime.loaded import LoadedProgram
+from xpujax.runtime.options import current_options, options
+from xpujax.runtime.program import HostStep, Launch, Storage
+from xpujax.runtime.source import caller_source, is_library
+from xpujax.stages import Executable
+
+
+def compare(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
+    """Calls `fun` on the chip, and checks each kernel against XLA's CPU backend on that kernel's own inputs.
+
+    Arrays among the arguments are traced; anything else is passed as it is.
+    """
+    settings = current_options()
+    if settings.skip_run:
+        raise OptionError("compare needs values, and a skip-run computes none")
+    closed, arrays = _trace(fun, args, kwargs)
+    name = getattr(fun, "__name__", type(fun).__name__).strip("<>")
+    computation = Computation(with_names(closed), name, caller_source())
+    with jax.default_device(jax.devices("cpu")[0]), np.errstate(all="ignore"):
+        checker = _Checker(computation.executable().loaded, computation.closed, arrays)
+        computation.run([*computation.consts, *arrays], checker)
+        with options(debug_level=0):
+            first = checker.first_fault and _diagnose(checker.first_fault)
+    mode = "" if settings.matmul == "exact" else f" with matmul={settings.matmul}"
+    kernels = [checker.checks[step] for step in checker.launches if step in checker.checks]
+    title = f"{name} on {settings.chip.name}{mode}"
+    return Comparison(first, kernels, title, len(checker.launches) - len(kernels))
+
+
+def _trace(fun: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    if any(isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer) for leaf in leaves):
+        raise TypeError("compare needs arrays that hold values, not shapes or tracers")
+    arrays = {
+        k: leaf for k, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    }
+
+    def call(traced: dict[int, Any]) -> Any:
+        call_args, call_kwargs = tree.unflatten([traced.get(k, leaf) for k, leaf in enumerate(leaves)])
+        return fun(*call_args, **call_kwargs)
+
+    closed = jax.make_jaxpr(call)(arrays)
+    return closed, [
+        np.asarray(x, aval.dtype) if isinstance(aval.dtype, np.dtype) else x
+        for x, aval in zip(arrays.values(), closed.in_avals, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A value as a launch wrote it."""
+
+    step: Launch | HostStep
+    time: int  # launches before it, of any kernel
+    launch: int  # and of its own
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class _Fault:
+    stored: _Stored
+    expected: Tracked
+    mismatch: Mismatch
+
+
+class _Checker(Executable):
+    """Observes the run, and after each launch lets the CPU go on as far as it can.
+
+    The two take ops in different orders, so a stored value may have to wait for the CPU to reach it.
+    """
+
+    stepping = True
+
+    def __init__(self, loaded: LoadedProgram, closed: Any, arguments: Sequence[Any]) -> None:
+        super().__init__(loaded)
+        self.checks: dict[Launch | HostStep, KernelCheck] = {}
+        self.launches: collections.Counter[Launch | HostStep] = collections.Counter()
+        self.first_fault: _Fault | None = None
+        self._time = 0
+        self._outputs = named_outputs(loaded.program)
+        self._waiting: dict[int, collections.deque[_Stored]] = {
+            name.number: collections.deque() for pairs in self._outputs.values() for name, _ in pairs
+        }
+        self._writers: dict[Storage, _Stored] = {}
+        self._is_over = False
+        self._expected: list[Tracked] = []
+        self._cpu = self._run_cpu(closed, arguments)
+
+    def run(self, arguments: Sequence[Any]) -> list[Any]:
+        arrays = [np.asarray(x, order="C") for x in arguments]
+        results = self.loaded.run(arrays, current_options(), observers=[self])
+        # What was stored under no name, such as the rows that a scan stacks up, is checked last.
+        for tensor, got, expected in zip(self.loaded.program.results, results, self._expected, strict=True):
+            is_plain = isinstance(expected.value, np.ndarray) and expected.value.shape == got.shape
+            if is_plain and expected.value.dtype == got.dtype and tensor.storage in self._writers:
+                self._check(dataclasses.replace(self._writers[tensor.storage], value=got), expected)
+        return results
+
+    def before(self, run: Run, step: Launch | HostStep) -> None:
+        pass
+
+    def after(self, run: Run, step: Launch | HostStep) -> None:
+        stored = _Stored(step, self._time, self.launches[step])
+        self._time += 1
+        self.launches[step] += 1
+        self._writers.update((tensor.storage, stored) for tensor in outputs(step))
+        for name, tensor in self._outputs.get(step, ()):
+            self._waiting[name.number].append(dataclasses.replace(stored, value=name.read(run.view(tensor))))
+        next(self._cpu, None)
+
+    def finished(self, run: Run) -> None:
+        self._is_over = True
+        next(self._cpu, None)
+
+    def _run_cpu(self, closed: Any, arguments: Sequence[Any]) -> Generator[None]:
+        given = [Tracked.given(on_host(x)) for x in arguments]
+        self._expected = yield from Reference(self._meet).run(closed, given)
+
+    def _meet(self, number: int, expected: Tracked) -> Generator[None, None, Tracked]:
+        waiting = self._waiting.get(number)
+        while waiting is not None and not waiting and not self._is_over:
+            yield
+        if not waiting:
+            return expected
+        stored = waiting.popleft()
+        self._check(stored, expected)
+        return Tracked.given(stored.value, expected.pure)
+
+    def _check(self, stored: _Stored, expected: Tracked) -> None:
+        got: Array = stored.value
+        check = self.checks.setdefault(stored.step, KernelCheck(stored.step.name, str(stored.step.source)))
+        check.error = max(check.error, relative_error(got, expected.value, expected.slack))
+        check.drift = max(check.drift, relative_error(got, expected.pure, expected.slack))
+        if found := mismatch(got, expected.value, expected.slack):
+            check.ok = False
+            if self.first_fault is None or stored.time < self.first_fault.stored.time:
+                self.first_fault = _Fault(stored, expected, found)
+
+
+def _diagnose(fault: _Fault) -> Difference:
+    step, excerpt = fault.stored.step, Excerpt(fault.expected)
+    alone = excerpt.faulty_op()
+    source = alone.ops[0].source if alone else step.source
+    own_frames = dict.fromkeys(frame for frame in source.frames if not is_library(frame.file))
+    return Difference(
+        kernel=step.name,
+        source=str(source),
+        op=alone.ops[0].eqn.primitive.name if alone else None,
+        stack=tuple(f"{frame.file}:{frame.line} in {frame.function}" for frame in own_frames),
+        launch=fault.stored.launch,
+        count=fault.mismatch.count,
+        size=fault.mismatch.size,
+        worst=fault.mismatch.worst,
+        reproducer=(alone or excerpt).save(),
+    )

@@ -1,0 +1,105 @@
+"""Narrows a kernel that differs down to one op, and saves a program that shows the difference."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from xpujax.comparison import rounding
+from xpujax.comparison.findings import mismatch
+from xpujax.comparison.reference import Applied, Given, History, Tracked, apply, bind, on_host
+from xpujax.computation import Computation
+from xpujax.lowering.importer import module_text
+from xpujax.runtime.chip import shipped_chips
+from xpujax.runtime.options import current_options
+from xpujax.runtime.source import UNKNOWN
+
+_MOST_SUSPECTS = 256  # ops; each costs a compile
+
+
+def _ancestry(last: History) -> tuple[list[Given], list[Applied]]:
+    """What a value was computed from since the chip last stored anything, with the ops in order."""
+    given: dict[Given, None] = {}
+    done: dict[Applied, None] = {}
+    stack = [(last, False)]
+    while stack:
+        history, is_finished = stack.pop()
+        if isinstance(history, Given):
+            given[history] = None
+        elif is_finished:
+            done[history[0]] = None
+        elif history[0] not in done:
+            stack += [(history, True), *((x, False) for x in reversed(history[0].inputs))]
+    return list(given), list(done)
+
+
+class Excerpt:
+    """The ops behind one value, as a function of its own."""
+
+    def __init__(self, result: Tracked) -> None:
+        self.result = result
+        self.given, self.ops = _ancestry(result.history)
+        self.arguments = [each.value for each in self.given if not each.is_literal]
+
+    def _evaluate(self, *arguments: Any) -> Any:
+        rest = iter(arguments)
+        known: dict[History, Any] = {x: x.value if x.is_literal else next(rest) for x in self.given}
+        for op in self.ops:
+            results = bind(op.eqn.primitive, op.eqn.params, *(known[x] for x in op.inputs))
+            known.update(((op, k), x) for k, x in enumerate(results))
+        return known[self.result.history]
+
+    def _computation(self) -> Computation:
+        return Computation(jax.make_jaxpr(self._evaluate)(*self.arguments), "excerpt", UNKNOWN)
+
+    def differs_on_chip(self) -> bool:
+        computation = self._computation()
+        (got,) = computation.run([*computation.consts, *self.arguments])
+        return mismatch(np.asarray(got), self.result.value, self.result.slack) is not None
+
+    def faulty_op(self) -> Excerpt | None:
+        """The first op that differs when it runs alone, on the CPU's inputs."""
+        known: dict[History, Tracked] = {x: Tracked.given(x.value, None, x.is_literal) for x in self.given}
+        for position, op in enumerate(self.ops):
+            for k, result in enumerate(apply(op.eqn, [known[x] for x in op.inputs], op.caller)):
+                known[op, k] = Tracked.given(result.value)
+                # What precedes a platform's own branch is an index that is meant to differ.
+                is_suspect = (
+                    isinstance(result.value, np.ndarray) and op.eqn.primitive.name != "platform_index"
+                )
+                if (
+                    is_suspect
+                    and len(self.ops) - position <= _MOST_SUSPECTS
+                    and Excerpt(result).differs_on_chip()
+                ):
+                    return Excerpt(result)
+        return None
+
+    def save(self) -> Path:
+        """Writes the excerpt, its data and a script to a new folder, and gives the script's path."""
+        options, computation = current_options(), self._computation()
+        if options.dump_to:
+            Path(options.dump_to).mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="xpujax-compare-", dir=options.dump_to))
+        (folder / "kernel.mlir").write_text(module_text(computation.lower().module, complete=True), "utf-8")
+        expected = self.result.value
+        np.savez(
+            folder / "data.npz",
+            *_as_stored([*computation.consts, *self.arguments]),
+            expected=expected,
+            allowed=rounding.allowance(expected, self.result.slack),
+            matmul=options.matmul,
+            chip=options.chip.name if options.chip.name in shipped_chips() else "",
+        )
+        return Path(shutil.copy(Path(__file__).with_name("reproduce.py"), folder))
+
+
+def _as_stored(arguments: Sequence[Any]) -> list[Any]:
+    arrays = map(on_host, arguments)
+    return [x if isinstance(x, np.ndarray) else np.asarray(jax.random.key_data(x)) for x in arrays]
