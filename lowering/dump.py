@@ -10,6 +10,7 @@ from typing import Any
 
 from xpujax.lowering.importer import module_text
 from xpujax.lowering.pipeline import STAGES, Pass
+from xpujax.lowering.reasons import reasons_text
 from xpujax.runtime.loaded import LoadedProgram
 from xpujax.runtime.options import Options
 from xpujax.runtime.program import Program
@@ -33,6 +34,7 @@ def dump(options: Options, name: str, module: Any, jaxpr: object, passes: Iterab
         stage = f".{_ENDED_BY[each.name]}" if each.name in _ENDED_BY else ""
         write(f"{each.name}{stage}.txt", each.as_text())
         if isinstance(each.after, Program):
+            write("reasons.txt", reasons_text(each.after))
             write("llvm.ll", LoadedProgram(each.after).llvm_text(options))
         yield each
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from xpujax.runtime.cost.estimate import Estimate, estimate
+from xpujax.runtime.cost.report_text import format_seconds
 from xpujax.runtime.program import HostStep, Launch, Program, Role, Step, Storage, touched, walk
 
 
@@ -14,8 +16,23 @@ def reasons(program: Program) -> dict[Launch, list[tuple[str, str]]]:
             found[step] = notes = list(dict.fromkeys(step.notes))
             if all(topic != "fusion" for topic, _ in notes):
                 notes.insert(0, ("fusion", _why_it_ends(step, next_users)))
+            notes.append(("bound", _what_bounds(estimate(step, program.chip))))
         next_users.update((tensor.storage, step) for tensor in touched(step))
     return found
+
+
+def reasons_text(program: Program) -> str:
+    found = reasons(program)
+    return "\n\n".join(
+        "\n".join([f"{x.name}  # {x.source.short()}", *(f"  {topic}: {why}" for topic, why in found[x])])
+        for x in program.launches
+    )
+
+
+def _what_bounds(cost: Estimate) -> str:
+    first, second = sorted(cost.limits, key=lambda name: -cost.limits[name])[:2]
+    most, next_most, whole = map(format_seconds, (cost.limits[first], cost.limits[second], cost.seconds))
+    return f"{first}, with {most} of an estimated {whole}; next is {second}, with {next_most}"
 
 
 def _why_it_ends(launch: Launch, next_users: dict[Storage, Step]) -> str:

@@ -6,8 +6,10 @@ import collections
 import dataclasses
 import json
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from xpujax.runtime.chip import Chip
@@ -112,6 +114,23 @@ class Report:
     def to_json(self) -> str:
         return json.dumps({"version": JSON_VERSION, **_public(self)}, default=_public, indent=1)
 
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One page that needs no network; also written to `path`, if given."""
+        from xpujax.viewer.page import page  # the runtime loads the viewer only when asked for a page
+
+        return _saved(page(self), path)
+
+    def to_chrome_trace(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The timeline as JSON that Perfetto opens; also written to `path`, if given."""
+        from xpujax.viewer.timeline import chrome_trace
+
+        return _saved(chrome_trace(self), path)
+
+    def _repr_html_(self) -> str:
+        from xpujax.viewer.page import framed
+
+        return framed(self)
+
     def table(self, rows: int | None = 20) -> str:
         """The report as text, with that many of the slowest kernels; None lists all."""
         from xpujax.runtime.cost.report_text import report_text
@@ -120,6 +139,12 @@ class Report:
 
     def __repr__(self) -> str:
         return self.table()
+
+
+def _saved(text: str, path: str | os.PathLike[str] | None) -> str:
+    if path is not None:
+        Path(path).expanduser().write_text(text, "utf-8")
+    return text
 
 
 def _public(record: Any) -> dict[str, Any]:

@@ -27,7 +27,12 @@ _DTYPES = {
     name: dtype.numpy
     for dtype in BY_NAME.values()
     if dtype not in (INDEX, TOKEN)
-    for name in (dtype.name, dtype.numpy.name, re.sub(r"^i", "s", dtype.name), dtype.name.replace("bool", "pred"))
+    for name in (
+        dtype.name,
+        dtype.numpy.name,
+        re.sub(r"^i", "s", dtype.name),
+        dtype.name.replace("bool", "pred"),
+    )
 }
 _HOW = "write a shape like f32[8,128], a tree like {w: bf16[4,4], b: bf16[4]}, or a Python literal"
 

@@ -1,0 +1,110 @@
+"""Lays a report's launches out in estimated time: one run of each program, in order of first use."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from xpujax.runtime.cost.estimate import estimate, step_seconds
+from xpujax.runtime.cost.report import Report, Tally
+from xpujax.runtime.program import Branch, HostStep, Launch, Step, Steps, children, walk
+
+LANES = {"matrix": "matrix units", "cluster": "clusters", "host": "host", "folded": "more trips"}
+_UNROLLED = 50_000  # spans for all loops together; the trips beyond are folded into one span
+
+
+@dataclass(frozen=True)
+class Span:
+    tally: Tally
+    step: Step  # a loop or a branch, if the span stands for trips that are not drawn
+    start: float
+    seconds: float
+    name: str
+
+    @property
+    def lane(self) -> str:
+        if isinstance(self.step, Launch):
+            return self.step.kernel.engine.value
+        return "host" if isinstance(self.step, HostStep) else "folded"
+
+
+def spans(report: Report) -> list[Span]:
+    loops = sum(bool(children(step)) for tally in report.tallies for step in walk(tally.program.steps))
+    found, now = [], 0.0
+    for tally in report.tallies:
+        for step, seconds, name in _Unroller(tally).block(tally.program.steps, _UNROLLED // max(loops, 1)):
+            found.append(Span(tally, step, now, seconds, name))
+            now += seconds
+    return found
+
+
+class _Unroller:
+    """A profile keeps counts, not events, so a loop is drawn with its mean number of trips."""
+
+    def __init__(self, tally: Tally) -> None:
+        self.chip, self.counts = tally.program.chip, dict(tally.steps())
+
+    def block(self, steps: Steps, budget: int) -> Iterator[tuple[Step, float, str]]:
+        for step in steps:
+            if isinstance(step, Launch | HostStep):
+                yield step, step_seconds(step, self.chip), step.name
+            elif isinstance(step, Branch):
+                for arm in filter(None, step.arms):
+                    yield from self._trips(step, [arm], budget)
+            else:
+                yield from self._trips(step, [block for block in children(step) if block], budget)
+
+    def _trips(self, step: Step, blocks: list[Steps], budget: int) -> Iterator[tuple[Step, float, str]]:
+        """The blocks take turns, as a loop's test and body do."""
+        trips = [self.counts[block[0]] / self.counts[step] for block in blocks]
+        leaves = [x for block in blocks for x in walk(block) if isinstance(x, Launch | HostStep)]
+        in_all = sum(map(self.counts.__getitem__, leaves)) / self.counts[step]
+        most = max(trips, default=0)
+        drawn = min(int(most), max(int(budget * most / in_all), 2)) if in_all else 0
+        for trip in range(drawn):
+            for block, count in zip(blocks, trips, strict=True):
+                if trip + 1 <= count:
+                    yield from self.block(block, budget // drawn)
+        left = [count - min(drawn, int(count)) for count in trips]
+        seconds = sum(
+            self._seconds(block) * count for block, count in zip(blocks, left, strict=True) if count
+        )
+        if seconds:
+            what = "runs of an arm" if isinstance(step, Branch) else "more trips"
+            yield step, seconds, f"{round(left[-1], 2):,.15g} {what}"
+
+    def _seconds(self, block: Steps) -> float:
+        leaves = (step for step in walk(block) if isinstance(step, Launch | HostStep))
+        return sum(self.counts[x] * step_seconds(x, self.chip) for x in leaves) / self.counts[block[0]]
+
+
+def chrome_trace(report: Report) -> str:
+    threads = {lane: number for number, lane in enumerate(LANES, 1)}
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": f"{report.chip} (estimated time)"}},
+        *({"ph": "M", "pid": 1, "tid": threads[lane], "name": "thread_name", "args": {"name": title}}
+          for lane, title in LANES.items()),
+    ]  # fmt: skip
+    for span in spans(report):
+        tally, step = span.tally, span.step
+        args: dict[str, Any] = {"program": tally.program.name, "source": tally.where(step.source)}
+        if isinstance(step, Launch):
+            cost = estimate(step, tally.program.chip)
+            args |= {
+                "bound": cost.bound,
+                "flops": cost.matrix_flops + cost.vector_flops,
+                "bytes": {**cost.bytes},
+            }
+        # Whole nanoseconds, or Perfetto's own rounding makes neighbours overlap.
+        start, end = (round(seconds * 1e9) for seconds in (span.start, span.start + span.seconds))
+        place = {
+            "ph": "X",
+            "pid": 1,
+            "tid": threads[span.lane],
+            "ts": start / 1e3,
+            "dur": (end - start) / 1e3,
+        }
+        events.append({"name": span.name, "cat": span.lane, **place, "args": args})
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ns"})
