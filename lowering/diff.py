@@ -33,7 +33,7 @@ def diff_text(before: str, after: str, name: str) -> str:
 
 
 class _Matcher(difflib.SequenceMatcher[str]):
-    """Passes keep ops in order, so after a change the nearest pair of equal lines is a good place to go on."""
+    """Passes keep ops in order, so after a change the nearest pair of equal lines is where to go on."""
 
     def __init__(self, before: Sequence[str], after: Sequence[str]) -> None:
         super().__init__()

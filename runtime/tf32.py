@@ -1,4 +1,4 @@
-"""tf32, which is float32 with 10 bits of fraction. Matrix units cut their operands to it as they read them."""
+"""tf32: float32 with 10 bits of fraction. Matrix units cut their operands to it as they read them."""
 
 from xpujax.runtime.dtypes import F32, U32
 from xpujax.runtime.expr import Expr, select

@@ -1,4 +1,4 @@
-"""`xpujax lower`: prints a program at a stage of the compiler, what a pass changed, or the compiler's reasons."""
+"""`xpujax lower`: prints a program at a stage of the compiler, what a pass changed, or why."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ def compare(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison
         checker = _Checker(computation.executable().loaded, computation.closed, arrays)
         computation.run([*computation.consts, *arrays], checker)
         with options(debug_level=0):
-            first = checker.first_fault and _diagnose(checker.first_fault)
+            first = _diagnose(checker.first_fault) if checker.first_fault else None
     mode = "" if settings.matmul == "exact" else f" with matmul={settings.matmul}"
     kernels = [checker.checks[step] for step in checker.launches if step in checker.checks]
     title = f"{name} on {settings.chip.name}{mode}"
@@ -57,7 +57,7 @@ def _trace(fun: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[A
     }
 
     def call(traced: dict[int, Any]) -> Any:
-        call_args, call_kwargs = tree.unflatten([traced.get(k, leaf) for k, leaf in enumerate(leaves)])
+        call_args, call_kwargs = jax.tree.unflatten(tree, [traced.get(k, x) for k, x in enumerate(leaves)])
         return fun(*call_args, **call_kwargs)
 
     closed = jax.make_jaxpr(call)(arrays)

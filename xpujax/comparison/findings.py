@@ -121,10 +121,11 @@ class Comparison:
         yield from (f"    called from {frame}" for frame in first.stack[1:])
         worst = first.worst
         yield f"  {first.count:,} of {first.size:,} elements are off. The worst is at {list(worst.index)}:"
-        yield f"  chip {_number(worst.chip)}, CPU {_number(worst.cpu)}; rounding explains {worst.allowed:.1e}."
+        values = f"chip {_number(worst.chip)}, CPU {_number(worst.cpu)}"
+        yield f"  {values}; rounding explains {worst.allowed:.1e}."
         yield f"  To reproduce: python {first.reproducer}"
         if wrong > 1:
-            yield f"Largest loss: {lossiest.name} at {lossiest.source}, with an error of {lossiest.error:.1e}"
+            yield f"Largest loss: {lossiest.error:.1e}, in {lossiest.name} at {lossiest.source}"
 
     def _growth(self, rows: int | None) -> Iterator[str]:
         kernels = self.kernels

@@ -53,7 +53,7 @@ class Name:
                 known[part] = sum((x * c for x, c in zip(args, part.attr[0], strict=True)), part.attr[1])
             elif part.op != "var":
                 known[part] = divmod(args[0], part.attr)[part.op == "mod"] if args else part.attr
-        return tensor.reshape(-1)[np.broadcast_to(known[self.offset], self.shape)]
+        return np.asarray(tensor.reshape(-1)[np.broadcast_to(known[self.offset], self.shape)])
 
 
 @rule("@xpujax.name")

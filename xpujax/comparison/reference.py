@@ -14,7 +14,6 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from xpujax.comparison import rounding
 from xpujax.comparison.naming import inner_jaxprs, name_p
@@ -115,10 +114,10 @@ class Reference:
         consts = closed.consts if len(arguments) < len(params) else ()
         known = dict(zip(params, [*(Tracked.given(on_host(x)) for x in consts), *arguments], strict=True))
         reads = [*(var for eqn in jaxpr.eqns for var in eqn.invars), *jaxpr.outvars]
-        uses = collections.Counter(var for var in reads if not isinstance(var, core.Literal))
+        uses = collections.Counter(var for var in reads if not hasattr(var, "val"))
 
         def read(var: Any) -> Tracked:
-            if isinstance(var, core.Literal):
+            if hasattr(var, "val"):  # a literal
                 return Tracked.given(np.asarray(var.val, var.aval.dtype), is_literal=True)
             uses[var] -= 1
             return known[var] if uses[var] else known.pop(var)

@@ -24,23 +24,29 @@ def _words(text: str) -> frozenset[str]:
 
 
 # Elementwise, and the same to the bit everywhere.
-_EXACT = _words("""abs add add_any and ceil clamp clz convert_element_type copy div floor is_finite max min mul neg
-    nextafter not or population_count reduce_precision rem round select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sqrt stop_gradient sub xor""")
+_EXACT = _words("""
+    abs add add_any and ceil clamp clz convert_element_type copy div floor is_finite max min mul neg
+    nextafter not or population_count reduce_precision rem round select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sqrt stop_gradient sub xor
+""")
 _COMPARISONS = _words("eq ge gt le lt ne")
 # Elementwise, and good to some units in the last place.
-_APPROXIMATE = _words("""acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh erf erf_inv erfc
-    exp exp2 expm1 integer_pow log log1p log2 logistic one_minus_square pow rsqrt sin sinh square tan tanh""")
+_APPROXIMATE = _words("""
+    acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh erf erf_inv erfc exp exp2
+    expm1 integer_pow log log1p log2 logistic one_minus_square pow rsqrt sin sinh square tan tanh
+""")
 _APPROXIMATE_ULPS = 16
 # Ops that only choose among elements, with the operands that hold those (the rest are indices).
+_MOVES = _words("""
+    broadcast_in_dim concatenate cummax device_put name optimization_barrier pad reduce_max reduce_or
+    reduce_window_max reshape rev sharding_constraint slice split squeeze stack tile transpose unstack
+""")
 _SELECTIONS = {
-    **dict.fromkeys(_words("""broadcast_in_dim concatenate cummax device_put name optimization_barrier pad reduce_max
-        reduce_or reduce_window_max reshape rev sharding_constraint slice split squeeze stack tile transpose
-        unstack"""), slice(None)),
+    **dict.fromkeys(_MOVES, slice(None)),
     **dict.fromkeys(("dynamic_slice", "gather"), slice(1)),
     **dict.fromkeys(("scatter", "scatter-max"), slice(0, 3, 2)),
     "dynamic_update_slice": slice(2),
-}  # fmt: skip
+}
 _MINIMA = _words("cummin reduce_min reduce_window_min")
 # Sums in no promised order: of these operands, or of products of the first two.
 _SUMS = {
@@ -232,7 +238,7 @@ def _other(
         return _unknown(results)
     generator = np.random.default_rng(_SEED)
     shifts = {
-        k: generator.choice(np.float32([-1, 1]), x.shape)
+        k: generator.choice(np.array([-1, 1], np.float32), x.shape)
         * (_ulps(x, 2, 0) * magnitude(x) + (0 if s is None else s))
         for k, (x, s) in enumerate(zip(inputs, slacks, strict=True))
         if is_inexact(x)

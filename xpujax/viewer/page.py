@@ -33,7 +33,8 @@ def page(report: Report) -> str:
 
 def framed(report: Report) -> str:
     """The page for a notebook, in a frame that keeps their styles and scripts apart."""
+    style = "width: 100%; height: 820px; border: 1px solid #8884"
     return (
         '<iframe title="xpujax report" sandbox="allow-scripts allow-downloads" '
-        f'style="width: 100%; height: 820px; border: 1px solid #8884" srcdoc="{html.escape(page(report))}"></iframe>'
+        f'style="{style}" srcdoc="{html.escape(page(report))}"></iframe>'
     )

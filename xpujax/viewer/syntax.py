@@ -1,9 +1,10 @@
 """What is coloured in IR and in Python, both on a terminal and on the page."""
 
-_KEYWORDS = (
-    "and as barrier break case class def dma dot elif else fence folding for from fusion graph host if import in "
-    "kernel lambda launch let local loop map mma not or program reduce repeat return scan shared spread while with"
-)
+_KEYWORDS = """
+    and as barrier break case class def dma dot elif else fence folding for from fusion graph host if
+    import in kernel lambda launch let local loop map mma not or program reduce repeat return scan
+    shared spread while with
+"""
 
 # The syntax is common to Python's and JavaScript's regular expressions.
 TOKENS = {

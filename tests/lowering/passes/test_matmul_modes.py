@@ -82,6 +82,16 @@ def test_chip_means_the_chips_own_mode(chip, mode):
     assert (got != run("exact", jnp.matmul, a, a, chip=chip)).any()
 
 
+def test_narrower_operands_take_less_estimated_time():
+    def seconds(mode):
+        with xpujax.options(matmul=mode):
+            return xpujax.jit(jnp.matmul).lower(square, square).report().seconds
+
+    square = jax.ShapeDtypeStruct((8192, 8192), "float32")
+    assert seconds("tf32") == pytest.approx(seconds("exact") / 2, rel=0.1)
+    assert seconds("exact") / 4 < seconds("int16") < seconds("tf32")
+
+
 @pytest.mark.parametrize("mode", ["tf32", "int16"])
 def test_highest_precision_and_other_types_stay_exact(mode):
     def products(a):

@@ -154,6 +154,10 @@ def masked_softmax(x):
     return jax.nn.softmax(jnp.where(x > 0, x * 60, -jnp.inf))
 
 
+def small_network(x):
+    return workloads.normalize(jax.nn.gelu(x @ x.T))[0].max()
+
+
 def on_an_edge(x):
     same = jnp.log(jnp.exp(x))
     return same > x, jnp.floor(same - x), jnp.where(same == x, 1, 100).sum(1), jnp.argmax(same - x, 1)
@@ -166,11 +170,11 @@ CLEAN = {
     "cancellation": (lambda x: (x - x.mean(0)).sum(0), normal(500, 8) + 1000),
     "sums of like terms": (lambda x: (x @ x.T, x.sum(), x.cumsum(1)), np.full((4, 20000), 0.1, "f4")),
     "subnormals": (lambda x: (jnp.log(x), x * 1e30, x > 0), np.float32([1e-40, 1e-38, 1])),
-    "bfloat16": (jax.grad(lambda x: workloads.normalize(jax.nn.gelu(x @ x.T))[0].max()), normal(9, 300, dtype=jnp.bfloat16)),
+    "bfloat16": (jax.grad(small_network), normal(9, 300, dtype=jnp.bfloat16)),
     "float16": (lambda x: jax.nn.log_softmax(x * 4), normal(4, 300, dtype="f2")),
     "random": (lambda key: jax.random.uniform(jax.random.split(key)[1], (50,)), jax.random.key(0)),
     "nothing to run": (lambda x: x, normal(0, 3)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CLEAN)
