@@ -35,15 +35,21 @@ __all__ = [
     "SanitizerError",
     "XpuError",
     "from_stablehlo",
+    "get_debug_level",
+    "io",
     "jit",
     "options",
+    "profile",
+    "set_debug_level",
 ]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from xpujax import io
     from xpujax.jitted import jit
     from xpujax.runtime.errors import CompileError, FormatError, OutOfMemoryError, SanitizerError, XpuError
-    from xpujax.runtime.options import options
+    from xpujax.runtime.options import get_debug_level, options, set_debug_level
+    from xpujax.runtime.profile import profile
     from xpujax.stages import from_stablehlo
 
 

@@ -43,7 +43,7 @@ class _Emitter:
         for fold in fusion.folds:
             self.levels.append(self._level(fold.values + fold.init))
         is_row = [
-            bool(self.inner) and not fusion.serial and self.spans(w.offset) <= self.spans.outer
+            bool(self.inner) and not fusion.serial and self.spans(w.offset, w.valid) <= self.spans.outer
             for w in fusion.writes
         ]
         self.row_writes = [k for k, row in enumerate(is_row) if row]
