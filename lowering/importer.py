@@ -29,7 +29,7 @@ from xpujax.runtime.source import UNKNOWN, Frame, Source
 _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 _SHIELD = "xpujax.shielded"
 _MOST_PROBLEMS = 20
-_MOST_FRAMES = 1000
+_MOST_FRAMES = 200
 _mlir_lock = threading.RLock()
 
 
@@ -86,6 +86,20 @@ def import_module(module: Any, has_rule: Container[str]) -> Module:
             return _Importer(module.operation, has_rule).run()
         except _NeedsDecomposition:
             return _Importer(_decomposed(module, has_rule), has_rule).run()
+
+
+def signature(module: Any) -> tuple[str, list[Type]]:
+    """The module's name and the types of its results, without the cost of importing it."""
+    with _mlir_lock, module.context:
+        operation = module.operation
+        main = _functions(operation).get("main")
+        if main is None:
+            raise CompileError("malformed StableHLO: there is no function @main")
+        try:
+            types = [leaf for x in main.attributes["function_type"].value.results for leaf in _leaves(x)]
+        except ValueError as error:
+            raise CompileError(f"cannot compile this program: {error}") from None
+        return operation.attributes["sym_name"].value if "sym_name" in operation.attributes else "main", types
 
 
 class _NeedsDecomposition(Exception):
@@ -202,7 +216,7 @@ class _Importer:
         self.extents: dict[Graph, tuple[int, int]] = {}  # each graph's ops and nesting, once inlined
         self.values: dict[Any, tuple[Value, ...]] = {}
         self.problems: dict[str, None] = {}
-        self.location = functools.cache(self._location)
+        self.locations: dict[Any, tuple[Source, str]] = {}
         self.attribute = functools.cache(self._attribute)
         self.types: dict[Any, tuple[Type, ...]] = {}
         self.partitions = getattr(_optional(module, "mhlo.num_partitions"), "value", 1)
@@ -266,7 +280,7 @@ class _Importer:
 
     def node(self, operation: Any) -> Node:
         name = operation.name.removeprefix("stablehlo.")
-        source, primitive = self.location(operation.location)
+        source, primitive = self._location(operation.location)
         attrs = self.attributes(operation, name, source)
         regions = tuple([self.region(region, source) for region in operation.regions])
         operands, results = list(operation.operands), list(operation.results)
@@ -333,30 +347,37 @@ class _Importer:
             return ((dtypes.F32, ()),)
 
     def source(self, location: Any) -> Source:
-        return self.location(location)[0]
+        return self._location(location)[0]
 
-    def _location(self, location: Any) -> tuple[Source, str]:
-        """The call stack, and the JAX primitive that the location's name ends in."""
-        frames: list[Frame] = []
-        primitive, pending = "", [location]
-        while pending and len(frames) < _MOST_FRAMES:
-            part = pending.pop()
-            if isinstance(part, ir.CallSiteLoc):
-                pending += [part.caller, part.callee]
-            elif isinstance(part, ir.FileLineColLoc):
-                frames.append(
-                    Frame("<stablehlo>" if part.filename == "-" else part.filename, part.start_line)
-                )
-            elif isinstance(part, ir.FusedLoc):
-                pending += [each for each in part.locations if not isinstance(each, ir.UnknownLoc)][:1]
-            elif isinstance(part, ir.NameLoc):
-                child = part.child_loc
-                if isinstance(child, ir.FileLineColLoc):
-                    frames.append(self.source(child).frames[0]._replace(function=part.name_str))
-                else:
-                    primitive = primitive or part.name_str.rpartition("/")[2].removesuffix(":")
-                    pending.append(child)
-        return Source(tuple(frames)), primitive
+    def _location(self, location: Any, depth: int = 0) -> tuple[Source, str]:
+        """The call stack, and the JAX primitive that the location's name ends in.
+
+        Ops share most of their stacks, so each part is read once.
+        """
+        if (known := self.locations.get(location)) is not None:
+            return known
+        source, primitive = UNKNOWN, ""
+        if depth > _MOST_FRAMES:
+            return source, primitive
+        if isinstance(location, ir.CallSiteLoc):
+            callee, inner = self._location(location.callee, depth + 1)
+            caller, outer = self._location(location.caller, depth + 1)
+            source, primitive = Source((callee.frames + caller.frames)[:_MOST_FRAMES]), inner or outer
+        elif isinstance(location, ir.FileLineColLoc):
+            file = "<stablehlo>" if location.filename == "-" else location.filename
+            source = Source((Frame(file, location.start_line),))
+        elif isinstance(location, ir.FusedLoc):
+            for part in [each for each in location.locations if not isinstance(each, ir.UnknownLoc)][:1]:
+                source, primitive = self._location(part, depth + 1)
+        elif isinstance(location, ir.NameLoc):
+            child = location.child_loc
+            source, primitive = self._location(child, depth + 1)
+            if isinstance(child, ir.FileLineColLoc):
+                source = Source((source.frames[0]._replace(function=location.name_str),))
+            else:
+                primitive = location.name_str.rpartition("/")[2].removesuffix(":") or primitive
+        self.locations[location] = source, primitive
+        return source, primitive
 
     def _attribute(self, attribute: Any) -> Any:
         """Plain Python values; StableHLO's structures become dicts and its enumerations strings."""

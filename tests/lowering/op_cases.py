@@ -97,9 +97,15 @@ FIRST = op(
     f"start_indices = {ints(1, 0)}, limit_indices = {ints(4, 2)}, strides = {ints(2, 1)}",
 )
 ROWS = "[[2], [9], [2]]", "3x1xi32"
-GATHER = "dimension_numbers = #stablehlo.gather<offset_dims = [1], collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1>"
+GATHER = (
+    "dimension_numbers = #stablehlo.gather<offset_dims = [1], collapsed_slice_dims = [0], "
+    "start_index_map = [0], index_vector_dim = 1>"
+)
 IMAGE, FILTER = op("reshape", "m", "1x4x4xT"), op("reshape", "m", "2x4x2xT")
-CONV = "dimension_numbers = #stablehlo.conv<[b, 0, f]x[0, i, o]->[b, 0, f]>, feature_group_count = 1 : i64, batch_group_count = 1 : i64"
+CONV = (
+    "dimension_numbers = #stablehlo.conv<[b, 0, f]x[0, i, o]->[b, 0, f]>, "
+    "feature_group_count = 1 : i64, batch_group_count = 1 : i64"
+)
 GROUPS = "replica_groups = dense<[[0]]> : tensor<1x1xi64>"
 WINDOW = f"window_dimensions = {ints(2, 2)}, window_strides = {ints(2, 2)}"
 NORM = "epsilon = 0.001 : f32, feature_index = 1 : i64"
@@ -107,7 +113,10 @@ PAIR = "tuple<tensor<T>, tensor<4x4xT>>"
 SHARDING = "#sdy.sharding<@mesh, [{}, {}]>"
 PER_VALUE = '#sdy.sharding_per_value<[<@mesh, [{"chip"}, {}]>]>'
 TOKEN = op("create_token", "", "!stablehlo.token")
-DOT = "dot_dimension_numbers = #stablehlo.dot<lhs_contracting_dimensions = [1], rhs_contracting_dimensions = [0]>"
+DOT = (
+    "dot_dimension_numbers = #stablehlo.dot<lhs_contracting_dimensions = [1], "
+    "rhs_contracting_dimensions = [0]>"
+)
 TOP_K = op("chlo.top_k", "m", ("4x2xT", "4x2xi32"), "k = 2 : i64")
 
 
@@ -217,7 +226,10 @@ CASES = {
         "pad",
         "xs",
         "4x9xT",
-        f"edge_padding_low = {ints(1, 0)}, edge_padding_high = {ints(-1, 2)}, interior_padding = {ints(0, 1)}",
+        (
+            f"edge_padding_low = {ints(1, 0)}, edge_padding_high = {ints(-1, 2)}, "
+            f"interior_padding = {ints(0, 1)}"
+        ),
     ),
     "partition_id": op("partition_id", "", "ui32"),
     "real_dynamic_slice": op(
@@ -247,13 +259,19 @@ CASES = {
     "scatter": op(
         "scatter",
         ["m", ROWS, op("gather", ["m", ROWS], "3x4xT", f"{GATHER}, slice_sizes = {ints(1, 4)}")],
-        attributes="scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [1], inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>",
+        attributes=(
+            "scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [1], "
+            "inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>"
+        ),
         regions=[binary("add")],
     ),
     "sdy.manual_computation": op(
         "sdy.manual_computation",
         "x",
-        attributes=f'in_shardings = {PER_VALUE}, out_shardings = {PER_VALUE}, manual_axes = #sdy<manual_axes{{"chip"}}>',
+        attributes=(
+            f"in_shardings = {PER_VALUE}, out_shardings = {PER_VALUE}, "
+            f'manual_axes = #sdy<manual_axes{{"chip"}}>'
+        ),
         regions=["{ ^bb0(%a: tensor<4x4xT>): sdy.return %a : tensor<4x4xT> }"],
         like=SAME,
     ),
@@ -270,7 +288,10 @@ CASES = {
     "triangular_solve": op(
         "triangular_solve",
         "mm",
-        attributes="left_side = false, lower = false, unit_diagonal = false, transpose_a = #stablehlo<transpose ADJOINT>",
+        attributes=(
+            "left_side = false, lower = false, unit_diagonal = false, "
+            "transpose_a = #stablehlo<transpose ADJOINT>"
+        ),
     ),
     "tuple": op("get_tuple_element", [op("tuple", "sx", PAIR)], "T", "index = 0 : i32"),
     "while": op(
@@ -326,9 +347,10 @@ def module(case, dtypes):
         element = element_text(dtype)
         real = element.removeprefix("complex<").removesuffix(">")
         literal = {"complex": "[(1.5, -0.0), (2.0, 3.0)]", "float": "[1.0, 0.5]", "bool": "[true, false]"}
+        literal = literal.get(dtype.kind, "[1, 0]")
         words = {"T": element, "R": real, "C": f"complex<{'f64' if real == 'f64' else 'f32'}>"}
 
-        def fill(text, k=k, words=words, literal=literal.get(dtype.kind, "[1, 0]")):
+        def fill(text, k=k, words=words, literal=literal):
             text = re.sub(r"(?<=[<x])[TRC](?=>)", lambda match: words[match[0]], text)
             return text.replace("_#", f"_{k}").replace("LITERAL", literal)
 
@@ -345,7 +367,9 @@ def module(case, dtypes):
         names = [f"%{name}{k}" for name in PARAMETERS]
         parameters += [f"{name}: {type_}" for name, type_ in zip(names, own, strict=True)]
         lines.append(
-            f"%r{k}:{len(results)} = call @case_{k}({', '.join(names)}) : ({', '.join(own)}) -> ({', '.join(results)})"
+
+                f"%r{k}:{len(results)} = call @case_{k}({', '.join(names)}) : ({', '.join(own)}) -> ({', " "'.join(results)})"
+
         )
         values += [f"%r{k}#{j}" for j in range(len(results))]
         types += results

@@ -1,4 +1,4 @@
-"""Runs every entry of the registry against XLA. Set ALL_DTYPES=1 to take every type and not one of each kind."""
+"""Runs every entry of the registry against XLA. ALL_DTYPES=1 takes every type, not one of each kind."""
 
 import os
 from pathlib import Path
@@ -58,7 +58,10 @@ def test_op_agrees_with_xla(name):
     )
     with xpujax.options(strict=True):
         results = xpujax.from_stablehlo(text).compile()(*arguments)
-    assert_agree(results, run_in_xla(case, dtypes, arguments))
+    expected = run_in_xla(case, dtypes, arguments)
+    if name == "rng_bit_generator":  # XLA gives unsigned bits, whatever type the module declares
+        results = [x.view(bits.dtype) for x, bits in zip(results, expected, strict=True)]
+    assert_agree(results, expected)
 
 
 def on_each(function, dtypes):

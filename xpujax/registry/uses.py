@@ -1,4 +1,4 @@
-"""One typical use of each JAX primitive, on a square matrix. Lowering it shows which ops the primitive needs."""
+"""One typical use of each JAX primitive, on a square matrix. Lowering it shows which ops it needs."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ _USES: dict[str, Use] = {
     "dynamic_slice": lambda x: lax.dynamic_slice(x, (1, 3), (2, 2)),
     "dynamic_update_slice": lambda x: lax.dynamic_update_slice(x, x[:2, :2], (1, 3)),
     "eig": linalg.eig,
-    "eigh": linalg.eigh,
+    "eigh": lambda x: linalg.eigh(x, symmetrize_input=False),
     "fft": lambda x: lax.fft(x, lax.FftType.FFT if x.dtype.kind == "c" else lax.FftType.RFFT, SHAPE),
     "gather": lambda x: lax.gather(
         x, _ROWS, lax.GatherDimensionNumbers((1,), (0,), (0,)), (1, 4), mode="promise_in_bounds"
