@@ -18,6 +18,7 @@ from xpujax.runtime.native.kernel import translate
 from xpujax.runtime.options import Options
 from xpujax.runtime.placeholder import Placeholder
 from xpujax.runtime.program import Branch, HostStep, Launch, Loop, Program, Step, walk
+from xpujax.runtime.sanitize.executor import SanitizingExecutor
 from xpujax.runtime.source import UNKNOWN, caller_source
 
 
@@ -29,13 +30,15 @@ class LoadedProgram:
 
     def __init__(self, program: Program, lowered: object = None, eager: bool = False) -> None:
         self.program, self.lowered, self.eager = program, lowered, eager
-        self._executors: dict[str, Executor] = {}
+        self._executors: dict[tuple[str, bool], Executor] = {}
         self._decided_by_data = _decided_by_data(program)
 
     def executor(self, options: Options) -> Executor:
-        if options.host_cpu not in self._executors:
-            self._executors[options.host_cpu] = Executor(self.program, options.host_cpu)
-        return self._executors[options.host_cpu]
+        key = options.host_cpu, options.sanitize
+        if key not in self._executors:
+            kind = SanitizingExecutor if options.sanitize else Executor
+            self._executors[key] = kind(self.program, options.host_cpu)
+        return self._executors[key]
 
     def run(
         self,

@@ -47,7 +47,8 @@ def program_text(program: Program) -> str:
                     inputs = listed(tensor for param, tensor in pairs if param not in step.kernel.written)
                     yield f"{indent}{outputs or '_'} = launch {step.name}({inputs}){where}"
                 case HostStep():
-                    yield f"{indent}{listed(step.outputs) or '_'} = host {step.name}({listed(step.inputs)}){where}"
+                    outputs, inputs = listed(step.outputs), listed(step.inputs)
+                    yield f"{indent}{outputs or '_'} = host {step.name}({inputs}){where}"
                 case Repeat():
                     yield f"{indent}repeat {step.trips}:{where}"
                     yield from block(step.body, indent + "  ")

@@ -146,8 +146,8 @@ _MONOTONE: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 # Operations that are known only where their arguments are.
 _POINTWISE: dict[str, Callable[..., Any]] = {
-    "and": _on_integers(np.bitwise_and), "or": _on_integers(np.bitwise_or), "xor": _on_integers(np.bitwise_xor),
-    "abs": np.abs,
+    "and": _on_integers(np.bitwise_and), "or": _on_integers(np.bitwise_or),
+    "xor": _on_integers(np.bitwise_xor), "abs": np.abs,
 }  # fmt: skip
 _OTHERS = {"const", "affine", "floordiv", "mod", "div", "rem", "shr", "select", "convert", "not", "eq", "ne"}
 

@@ -212,7 +212,7 @@ def _assumptions(tally: Tally, step: Step) -> Iterator[str]:
     if isinstance(step, Launch):
         for origin, text in estimate(step, chip).assumptions:
             source = step.sources[origin] if origin < len(step.sources) else step.source
-            yield f"{tally.where(source)}: in kernel {step.name}, {text}"
+            yield f"{tally.where(source)}: inside a kernel, {text}"
     elif tally.choices is None and (assumed := assumption(step, chip)):
         yield f"{tally.where(step.source)}: {assumed}"
 
