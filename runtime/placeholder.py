@@ -45,6 +45,12 @@ class Placeholder(np.lib.mixins.NDArrayOperatorsMixin):
         dtype = self.dtype if dtype is None else dtype
         return np.zeros(self.shape, dtype) if copy else np.broadcast_to(np.zeros((), dtype), self.shape)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **settings: Any) -> Any:
+        if any(isinstance(x, Placeholder) for x in settings.get("out", ())):
+            del settings["out"]  # as with JAX's arrays, `x += 1` makes a new one
+        operands = [np.asarray(x) if isinstance(x, Placeholder) else x for x in inputs]
+        return getattr(ufunc, method)(*operands, **settings)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name) or name in ("data", "device", "flags"):
             raise AttributeError(f"a skip-run placeholder has no attribute {name!r}")

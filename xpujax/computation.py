@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 from jax.extend import core
@@ -25,7 +26,7 @@ from xpujax.stages import Executable, Lowered, no_data
 
 
 def _is_key(aval: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key))
+    return bool(jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
 
 
 def _is_float0(aval: Any) -> bool:
@@ -124,6 +125,7 @@ class Computation:
 
     def derive(self, kind: Hashable, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls `function`, a transformation of this computation, on the chip."""
+        tree: Any
         leaves, tree = jax.tree.flatten(arguments)
         avals = tuple(map(jax.typeof, leaves))
         key = kind, tree, avals
@@ -148,9 +150,7 @@ def _merged(fixed: Sequence[Any], varying: Sequence[Any], positions: Sequence[in
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, computation: Computation) -> tuple[Any, Any]:
     """Two calls, the second of them linear, so that reverse mode has only to transpose that one."""
     moving = tuple(k for k, tangent in enumerate(tangents) if type(tangent) is not ad.Zero)
-    inexact = [
-        k for k, aval in enumerate(computation.out_avals) if jax.dtypes.issubdtype(aval.dtype, np.inexact)
-    ]
+    inexact = [k for k, aval in enumerate(computation.out_avals) if jnp.issubdtype(aval.dtype, np.inexact)]
 
     def linearize(*arguments: Any) -> Any:
         def function(*varying: Any) -> Any:

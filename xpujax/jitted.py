@@ -27,7 +27,7 @@ def jit(
     donate_argnames: str | Iterable[str] | None = None,
 ) -> Any:
     """Like `jax.jit`, but compiles for the virtual chip and runs there."""
-    settings = {
+    settings: dict[str, Any] = {
         "static_argnums": static_argnums,
         "static_argnames": static_argnames
         if isinstance(static_argnames, str | None)
@@ -84,7 +84,7 @@ def _aval(leaf: Any) -> Any:
 class Jitted:
     def __init__(self, fun: Callable[..., Any], eager: bool = False, **settings: Any) -> None:
         self._eager = eager  # an op that many lines share: each call is put down to its own
-        self._jitted = jax.jit(fun, **settings)
+        self._jitted: Any = jax.jit(fun, **settings)
         functools.update_wrapper(self, fun, updated=())
         self._name = getattr(fun, "__name__", type(fun).__name__).strip("<>")
         self._positions, self._keywords = _static_parameters(
@@ -118,7 +118,7 @@ class Jitted:
         self._traces.clear()
         self._jitted.clear_cache()
 
-    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, Any]:
+    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The static arguments, and the others as they would be passed without them."""
         if not self._positions and not self._keywords:
             return (), (args, kwargs)

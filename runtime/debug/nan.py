@@ -19,7 +19,7 @@ import numpy as np
 from xpujax.runtime import isa
 from xpujax.runtime.debug.watch import Operand
 from xpujax.runtime.dtypes import I32, Array
-from xpujax.runtime.errors import SanitizerError
+from xpujax.runtime.errors import SanitizerError, XpuError
 from xpujax.runtime.executor import Executor
 from xpujax.runtime.expr import FALSE, Expr, const, select, var
 from xpujax.runtime.memory import aligned_copy
@@ -119,7 +119,10 @@ class NanCheck:
             arrays = [
                 aligned_copy(x.data) if x.is_written else x.data for x in self.previous if x.data is not None
             ]
-            executor([*arrays, np.array(suspect, np.int32)], self.options.threads)
+            try:
+                executor([*arrays, np.array(suspect, np.int32)], self.options.threads)
+            except XpuError:  # a muted value led a hand-written kernel astray
+                return False
             return bool(kind.in_array(arrays[position].reshape(-1)[element]))
 
         if not arrives(_NOBODY):

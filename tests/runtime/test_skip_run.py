@@ -62,6 +62,8 @@ def test_results_read_as_zeros_with_one_warning(skipping):
             0,
             2,
         )
+        total += 3
+        assert total == 3
     assert [warning.filename for warning in caught] == [__file__]
 
 

@@ -67,9 +67,9 @@ sigmoid_cross_entropy_p = define(
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     logit, label = _widened(*primals)
-    slopes = (lambda: jax.nn.sigmoid(logit) - label, lambda: -logit)
+    slopes = jax.nn.sigmoid(logit) - label, -logit
     changes = [
-        over_batch(_weighted)(slope(), label, **params) * tangent.astype(logit.dtype)
+        over_batch(_weighted)(slope, label, **params) * tangent.astype(logit.dtype)
         for slope, tangent in zip(slopes, tangents, strict=True)
         if type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
     ]

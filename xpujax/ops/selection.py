@@ -152,7 +152,8 @@ def _expand_transpose(cotangents: Sequence[Any], packed: Any, mask: Any, *, batc
     return masked_select_p.bind(cotangent, mask, size=packed.aval.shape[-1], batched=batched)[0], None
 
 
-ad.primitive_jvps.update(
-    {nonzero_p: _nonzero_jvp, masked_select_p: _select_jvp, masked_expand_p: _expand_jvp}
-)
-ad.primitive_transposes.update({masked_select_p: _select_transpose, masked_expand_p: _expand_transpose})
+ad.primitive_jvps[nonzero_p] = _nonzero_jvp
+ad.primitive_jvps[masked_select_p] = _select_jvp
+ad.primitive_jvps[masked_expand_p] = _expand_jvp
+ad.primitive_transposes[masked_select_p] = _select_transpose
+ad.primitive_transposes[masked_expand_p] = _expand_transpose
