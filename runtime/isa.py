@@ -238,7 +238,8 @@ class Kernel:
     body: Block
     trusted: bool = True  # if not, every access that could leave its buffer is checked first
     in_order: bool = False  # clusters run one after another, not on several host threads
-    # What the checks that were added to the kernel mean. Their sites are -1, -2 and so on.
+    checked: bool = False  # such checks have been added
+    # What those checks mean. Their sites are -1, -2 and so on.
     faults: tuple[Any, ...] = field(default=(), repr=False)
 
     @cached_property

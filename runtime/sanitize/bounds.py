@@ -19,7 +19,7 @@ from xpujax.runtime.walk import substitute_all
 @functools.lru_cache(256)
 def guarded(kernel: Kernel) -> Kernel:
     """The kernel as it runs without sanitizers. One that is not trusted still stays in its buffers."""
-    if kernel.trusted:
+    if kernel.trusted or kernel.checked:
         return kernel
     checks = Checks()
     bounds = Bounds(kernel, checks)
@@ -28,7 +28,7 @@ def guarded(kernel: Kernel) -> Kernel:
         return tuple(new for step in block for new in bounds.around(step, [isa.map_blocks(step, guard)]))
 
     body = (*scrub(kernel, maybe_unwritten(kernel)), *guard(kernel.body))
-    return dataclasses.replace(kernel, body=body, trusted=True, faults=tuple(checks.faults))
+    return dataclasses.replace(kernel, body=body, checked=True, faults=tuple(checks.faults))
 
 
 def scrub(kernel: Kernel, unwritten: set[Buffer]) -> list[Instruction]:

@@ -14,8 +14,8 @@ from xpujax.runtime.program import Branch, Launch, Loop, Program, Repeat, Role, 
 from xpujax.runtime.sanitize.accesses import Checks, accesses
 from xpujax.runtime.sanitize.bounds import Bounds, scrub
 from xpujax.runtime.sanitize.coverage import maybe_unwritten
-from xpujax.runtime.sanitize.shadow_memory import LEDGER, Layout, borrowed
 from xpujax.runtime.sanitize.races import Races
+from xpujax.runtime.sanitize.shadow_memory import LEDGER, Layout, borrowed
 from xpujax.runtime.sanitize.taint import Taint
 from xpujax.runtime.sanitize.transfers import Transfers
 from xpujax.runtime.source import UNKNOWN
@@ -107,7 +107,7 @@ def _instrument(kernel: Kernel, aliases: tuple[int, ...], fills: tuple[int, ...]
         params=kernel.params + (LEDGER,) * bool(layout.size),
         buffers=(*kernel.buffers, *taint.buffers, *transfers.buffers),
         body=body,
-        trusted=True,
+        checked=True,
         in_order=kernel.in_order or bool(layout.size),
         faults=tuple(checks.faults),
     ), layout.size

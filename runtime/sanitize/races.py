@@ -15,9 +15,9 @@ from xpujax.runtime.expr import FALSE, Expr, lane, select, var
 from xpujax.runtime.isa import Buffer, Instruction, Kernel, Space, Tile
 from xpujax.runtime.sanitize import taint
 from xpujax.runtime.sanitize.accesses import Access, Checks, Inputs, all_accesses, on_first_core, whole
-from xpujax.runtime.sanitize.shadow_memory import LEDGER, Layout, Word
 from xpujax.runtime.sanitize.partition import written_once
 from xpujax.runtime.sanitize.reports import Scene
+from xpujax.runtime.sanitize.shadow_memory import LEDGER, Layout, Word
 
 RANK = taint.RANK + 1
 # The first stamp of the launch, of the cluster and of the round.

@@ -15,8 +15,8 @@ from xpujax.runtime.dtypes import INDEX
 from xpujax.runtime.expr import ZERO, Expr, const, var
 from xpujax.runtime.isa import Block, Buffer, Instruction, Kernel, Space, Tile
 from xpujax.runtime.sanitize.accesses import Access, Checks, Inputs, accesses, all_accesses, on_first_core
-from xpujax.runtime.sanitize.shadow_memory import LEDGER, Layout, Word
 from xpujax.runtime.sanitize.reports import Scene
+from xpujax.runtime.sanitize.shadow_memory import LEDGER, Layout, Word
 
 Use = tuple[Buffer, bool]  # a buffer, and whether it is written
 _TICKET = var("ticket.")

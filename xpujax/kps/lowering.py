@@ -1,0 +1,99 @@
+"""Turns a scalar `jax.numpy` function into an expression, by way of the compiler's own rules."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from xpujax import callbacks, jax_private
+from xpujax.kps.tracing import current, mistake
+from xpujax.lowering import build
+from xpujax.lowering.expand.registry import RULES, Unsupported, scalar_function
+from xpujax.lowering.importer import import_module
+from xpujax.lowering.passes.expand import expand
+from xpujax.lowering.passes.inline import inline
+from xpujax.runtime import dtypes
+from xpujax.runtime.chip import Chip
+from xpujax.runtime.dtypes import INDEX, DType
+from xpujax.runtime.expr import Expr
+from xpujax.runtime.walk import call
+
+Number = bool | int | float
+
+
+def element_type(dtype: Any) -> DType:
+    """As in JAX, a 64-bit type stands for the 32-bit one unless x64 is on."""
+    try:
+        found = dtypes.from_numpy(jax.dtypes.canonicalize_dtype(dtype))
+    except (TypeError, KeyError):
+        found = None
+    if found is None or dtype is None or found.kind == "complex":
+        raise mistake(f"a kernel holds booleans, integers and floats, not {dtype}")
+    return found
+
+
+def _for_jax(expr: Expr) -> Expr:
+    return expr.to(element_type(int)) if expr.dtype is INDEX else expr
+
+
+def _aval(expr: Expr) -> Any:
+    """To JAX, a run-time integer is like a Python one."""
+    return jax.core.ShapedArray((), _for_jax(expr).dtype.numpy, weak_type=expr.dtype is INDEX)
+
+
+# A run-time scalar that a functor closes over.
+captured_p = core.Primitive("kps_scalar")
+captured_p.def_abstract_eval(lambda *, expr: _aval(expr))
+jax_private.register_xpu_lowering(
+    captured_p,
+    lambda context, *, expr: callbacks.custom_call(
+        context, "scalar", (), lambda _: build.generate((), _for_jax(expr))
+    ),
+)
+
+
+@captured_p.def_impl  # type: ignore[untyped-decorator]
+def _outside_a_functor(*, expr: Expr) -> None:
+    raise mistake(
+        "jax.numpy takes a run-time scalar only inside a functor; write kps.apply(function, scalar)"
+    )
+
+
+def evaluate(function: Callable[..., Any], operands: Sequence[Expr | Number], is_pure: bool = False) -> Expr:
+    """`function` of `operands`. If it `is_pure`, and closes over nothing, it is lowered only once."""
+    signature = tuple((_aval(x),) if isinstance(x, Expr) else (x, repr(x)) for x in operands)
+    lower = _lower_once if is_pure else _lower
+    body = lower(function, signature, current().chip, jax.config.jax_enable_x64)
+    return call([body], [_for_jax(x) for x in operands if isinstance(x, Expr)])[0]
+
+
+def _lower(function: Callable[..., Any], signature: tuple[tuple[Any, ...], ...], chip: Chip, _: bool) -> Expr:
+    def functor(*scalars: Any) -> Any:
+        rest = iter(scalars)
+        result = function(*(next(rest) if len(entry) == 1 else entry[0] for entry in signature))
+        if result is None or isinstance(result, tuple | list | dict) or jax.numpy.asarray(result).shape:
+            raise mistake(f"a functor gives one scalar, not {result}")
+        return jax.numpy.asarray(result)
+
+    avals = [entry[0] for entry in signature if len(entry) == 1]
+    callbacks.install()
+    traced = jax.jit(functor, keep_unused=True).trace(
+        *(jax.ShapeDtypeStruct((), aval.dtype, weak_type=aval.weak_type) for aval in avals)
+    )
+    if jax_private.closed_over_tracers(traced):
+        raise mistake("a functor closes over a traced array; pass it to the kernel as an input")
+    lowered = traced.lower(lowering_platforms=("xpu",))
+    graph = expand(inline(import_module(lowered.compiler_ir("stablehlo"), RULES).graph), chip)
+    try:
+        if any(value.dtype.kind == "complex" for node in graph.walk() for value in node.outputs):
+            raise Unsupported
+        return scalar_function(graph)[0]
+    except Unsupported:
+        raise mistake("a functor is arithmetic on real scalars, with no arrays, loops or callbacks") from None
+
+
+_lower_once = functools.lru_cache(1024)(_lower)

@@ -1,0 +1,94 @@
+"""Where a core is, how it waits, and loops and branches on run-time values."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from xpujax.kps.scalars import FARTHEST, Integer, Scalar, as_index, cast, integer, static
+from xpujax.kps.tracing import current, mistake
+from xpujax.runtime import isa
+from xpujax.runtime.dtypes import BOOL
+
+
+def core_id() -> Scalar:
+    return Scalar(isa.core_id(current().cores))
+
+
+def core_num() -> int:
+    return current().cores
+
+
+def cluster_id() -> Scalar:
+    return Scalar(isa.cluster_id(current().clusters))
+
+
+def cluster_num() -> int:
+    return current().clusters
+
+
+def mfence() -> None:
+    """Waits for this core's transfers."""
+    current().emit(isa.Fence())
+
+
+def sync_all() -> None:
+    """Waits for the cluster's other cores. It does not wait for transfers."""
+    if current().engine is isa.Engine.MATRIX:
+        raise mistake("matrix units have no barrier")
+    current().emit(isa.Barrier())
+
+
+def range_(start: Integer, stop: Integer | None = None, step: int = 1) -> Iterator[Scalar]:
+    """Like `range`, for a `for` loop that runs on the core. Its body is traced once."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    stride = static(step, "a loop's step")
+    if not 0 < abs(stride) <= FARTHEST:
+        raise mistake(f"a loop's step cannot be {stride}")
+    sign = 1 if stride > 0 else -1
+    first, end = as_index(integer(start) * sign), as_index(integer(stop) * sign)
+    last = end.hi - 1 - ((end.hi - 1 - first.lo) % abs(stride) if first.is_const else 0)
+    trace = current()
+    origin = trace.origin()
+    with trace.nested() as body:
+        counter = trace.register("i", lo=first.lo, hi=max(last, first.lo))
+        yield Scalar(counter) * sign
+    trace.emit(isa.For(counter, first, end, tuple(body), abs(stride)), origin)
+
+
+@contextlib.contextmanager
+def when(condition: Any) -> Iterator[None]:
+    """Runs the `with` block on the cores where `condition` holds."""
+    trace, test = current(), cast(condition, BOOL)
+    origin = trace.origin()
+    with trace.nested() as body:
+        yield
+    trace.emit(isa.If(test, tuple(body)), origin)
+
+
+@contextlib.contextmanager
+def otherwise() -> Iterator[None]:
+    """Runs the `with` block on the cores that skipped the `when` just before it."""
+    trace = current()
+    branch = trace.block[-1] if trace.block else None
+    if not isinstance(branch, isa.If) or branch.otherwise:
+        raise mistake("kps.otherwise must come right after a kps.when block")
+    with trace.nested() as body:
+        yield
+    trace.block[-1] = dataclasses.replace(branch, otherwise=tuple(body))
+
+
+@contextlib.contextmanager
+def loop_while(condition: Callable[[], Any]) -> Iterator[None]:
+    """Repeats the `with` block for as long as `condition()` holds."""
+    if not callable(condition):
+        raise mistake("kps.loop_while takes a function, so that it can test again: `lambda: count.value < n`")
+    trace = current()
+    origin, goes_on = trace.origin(), trace.register("more", BOOL)
+    trace.emit(isa.Assign(goes_on, cast(condition(), BOOL)))
+    with trace.nested() as body:
+        yield
+        trace.emit(isa.Assign(goes_on, cast(condition(), BOOL)), origin)
+    trace.emit(isa.While(goes_on, tuple(body)), origin)
