@@ -66,7 +66,7 @@ def _check_divisors(
 
 
 def _check_overlap(out: Tile, tile: Tile, extents: Extents) -> None:
-    """In place is fine, but the result of reading an element that another lane writes would depend on the order."""
+    """In place is fine, but reading an element that another lane writes would depend on their order."""
     shift = tile.offset - out.offset
     if tile.buffer != out.buffer or tile == out or not shift.is_const or not all(n.is_const for n in extents):
         return

@@ -101,9 +101,10 @@ def read_data(
     stride_nx: int | None = None,
     stride_ny: int | None = None,
 ) -> None:
-    """`dst[i] = src[c * L + i]` on core `c`, or with strides `dst[y, x] = src[c + x * stride_nx + y * stride_ny]`.
+    """`dst[i] = src[c * L + i]` on core `c`. Elements from `num` on are left as they are.
 
-    Elements from `num` on, or from the offsets `size_nx` and `size_ny` on, are left as they are.
+    With strides, `dst[y, x] = src[c + x * stride_nx + y * stride_ny]`, up to the offsets `size_nx` and
+    `size_ny`.
     """
     sides = expect(dst, Space.LOCAL, "dst"), expect(src, Space.GLOBAL, "src")
     near, far, extents = _sides(*sides, num, read_lens, size_nx, size_ny, stride_nx, stride_ny)

@@ -72,7 +72,8 @@ def _transfer(name: str) -> Transfer:
 
     transfer.__name__ = transfer.__qualname__ = name
     transfer.__doc__ = (
-        f"Copies `count` elements, or a whole view cut to `clip`, from {spaces[0].value} to {spaces[1].value} memory"
+        f"Copies `count` elements, or a view cut to `clip`, "
+        f"from {spaces[0].value} to {spaces[1].value} memory"
         + (", and waits." if wait else ". The copy is complete after the next `mfence`.")
     )
     return transfer

@@ -12,7 +12,7 @@ from jax import lax
 
 def _limits(dtype: Any) -> tuple[Any, Any]:
     """The lowest and the largest finite value."""
-    if jnp.dtype(dtype) == bool:
+    if jnp.issubdtype(dtype, jnp.bool_):
         return False, True
     if jnp.issubdtype(dtype, jnp.floating):
         return float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)

@@ -110,7 +110,8 @@ class _Kernel:
         for what, wanted, limit in zip(("clusters", "cores"), (self.clusters, self.cores), most, strict=True):
             if wanted is not None and wanted not in range(1, limit + 1):
                 raise CompileError(
-                    f"{self.source}: kernel {self.name} asks for {what}={wanted!r}, but {chip.name} allows 1 to {limit}"
+                    f"{self.source}: kernel {self.name} asks for {what}={wanted!r}, "
+                    f"but {chip.name} allows 1 to {limit}"
                 )
             yield limit if wanted is None else int(wanted)
 

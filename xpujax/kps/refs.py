@@ -91,7 +91,8 @@ class Ref:
         view = self._indexed(key)
         if view.shape or self.buffer.space is Space.GLOBAL:
             raise mistake(
-                f"only one element of local or shared memory can be assigned, not {view}; use kps.init or a DMA"
+                f"only one element of local or shared memory can be assigned, not {view}; "
+                "use kps.init or a DMA"
             )
         current().emit(isa.Store(view.tile(()), cast(value, self.buffer.dtype)))
 
