@@ -25,10 +25,11 @@ class Client:
     def __init__(self) -> None:
         options = current_options()
         self._front = Front(
-            put=self._put,
-            copy=self._copy,
+            put=failures.refusing(self._put),
+            copy=failures.refusing(self._copy),
             execute=DeviceExecutable.execute,
-            answer=self._answer,
+            answer=failures.refusing(lambda slot, address: _ANSWERS[slot](self, abi.words_at(address))),
+            verdict=failures.Verdict,
             explain=failures.explain,
             read_unbacked=lambda: arrays.warn_of_zeros(DEVICES[0]),
         )
@@ -69,13 +70,6 @@ class Client:
             raise failures.as_runtime_error(error) from error.__cause__
         return compiled
 
-    def _answer(self, slot: int, args_address: int) -> failures.Verdict | None:
-        try:
-            _ANSWERS[slot](self, abi.words_at(args_address))
-        except Exception as error:
-            return failures.verdict(error)
-        return None
-
     def _plugin_attributes(self, args: Words) -> None:
         args[2], args[3] = self._attributes
 
@@ -100,7 +94,7 @@ class Client:
         code, size = abi.words_at(args[3])[2:4]
         front = self._front
         executable = DeviceExecutable(
-            ctypes.string_at(code, size), DEVICES[0], front.delete, front.do_nothing
+            ctypes.string_at(code, size), DEVICES[0], front.donate, front.do_nothing
         )
         keep_forever(executable)  # until jaxlib destroys its handles
         args[6] = executable.handle

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -13,9 +14,8 @@ from xpujax import jax_private
 from xpujax.backend import abi
 from xpujax.backend.abi import Word
 from xpujax.backend.device import MEMORY_KIND, Device
-from xpujax.backend.failures import GONE, ArgumentError
+from xpujax.backend.failures import GONE, ArgumentError, Verdict, verdict
 from xpujax.lowering import importer
-from xpujax.lowering.expand.registry import RULES
 from xpujax.runtime import dtypes
 from xpujax.runtime.loaded import LoadedProgram
 from xpujax.runtime.memory import aligned_copy
@@ -41,20 +41,21 @@ class _Variant:
 
 
 class DeviceExecutable:
-    def __init__(self, code: bytes, device: Device, delete: Callable[[int], int], do_nothing: int) -> None:
-        self._module, self._device, self._delete = importer.parse(code), device, delete
+    def __init__(self, code: bytes, device: Device, donate: Callable[[int], int], do_nothing: int) -> None:
+        self._module, self._device, self._donate = importer.parse(code), device, donate
         self._variants: dict[Hashable, _Variant] = {}
         self._is_eager = False
         self._heap, self.costs = abi.Heap(), abi.Heap()
-        self.handle = self._describe(importer.import_module(self._module, RULES), do_nothing)
+        self.handle = self._describe(do_nothing)
 
-    def _describe(self, module: importer.Module, do_nothing: int) -> int:
-        heap, device, results = self._heap, self._device, module.graph.results
+    def _describe(self, do_nothing: int) -> int:
+        heap, device, (name, results) = self._heap, self._device, importer.signature(self._module)
+        shapes = [shape for _, shape in results]
         # JAX passes a token as an empty array of booleans, and takes it back as one.
-        types = [abi.TYPE_NUMBERS[dtypes.BOOL if x.dtype is dtypes.TOKEN else x.dtype] for x in results]
+        types = [abi.TYPE_NUMBERS[dtypes.BOOL if x is dtypes.TOKEN else x] for x, _ in results]
         outputs = [
-            heap.words([number, *heap.array(x.shape), device.memory])
-            for number, x in zip(types, results, strict=True)
+            heap.words([number, *heap.array(shape), device.memory])
+            for number, shape in zip(types, shapes, strict=True)
         ]
         handle, fingerprint = heap.record(abi.EXECUTABLE), str(next(_numbers)).encode()
         words = abi.words_at(handle)
@@ -63,15 +64,15 @@ class DeviceExecutable:
         abi.fill(
             handle,
             Executable_NumOutputs=count,
-            Executable_Name=heap.text(module.name),
+            Executable_Name=heap.text(name),
             Executable_NumReplicas=1,
             Executable_NumPartitions=1,
             Executable_OutputMemoryKinds=(count, heap.words([kind] * count), heap.words([kind_size] * count)),
             Executable_OutputElementTypes=(heap.text(np.array(types, np.int32).tobytes())[0], count),
             Executable_OutputDimensions=(
                 count,
-                heap.words([size for x in results for size in x.shape]),
-                heap.words([len(x.shape) for x in results]),
+                heap.words([size for shape in shapes for size in shape]),
+                heap.words([len(shape) for shape in shapes]),
             ),
             Executable_Fingerprint=heap.text(fingerprint),
             LoadedExecutable_AddressableDevices=heap.array([device.handle]),
@@ -107,31 +108,38 @@ class DeviceExecutable:
             self._variants[key] = _Variant(loaded)
         return self._variants[key]
 
-    def execute(self, arguments: list[Any], args_address: int) -> list[Any]:
+    def execute(self, arguments: list[Any], args_address: int) -> list[Any] | Verdict:
         """Called by front.ll with what each argument holds, or None if it holds nothing."""
-        options, device = current_options(), self._device
-        if options is not device.options:
-            device.adopt(options)
-        variant = self._variants.get(options.compile_key) or self._variant(options)
-        for argument in arguments:
-            if argument is None:
+        device = self._device
+        try:
+            options = current_options()
+            if options is not device.options:
+                device.adopt(options)
+            variant = self._variants.get(options.compile_key) or self._variant(options)
+            if id(None) in map(id, arguments):
                 raise ArgumentError(f"argument {[x is None for x in arguments].index(True)} {GONE}")
-        held = variant.own_bytes
-        if variant.donated:
-            held = self._donate(variant, arguments, abi.words_at(args_address))
-        elif not device.has_room(held):
-            self._refuse(variant, held)
+            held = variant.own_bytes
+            if variant.donated:
+                held = self._take_donations(variant, arguments, abi.words_at(args_address))
+            elif not device.has_room(held):
+                self._refuse(variant, held)
+        except Exception as error:
+            # jaxlib deletes donated arguments unless it is told of the failure, and nothing has run yet.
+            if any(each.donated for each in list(self._variants.values())):
+                return verdict(error)
+            raise
+        # Below zero if an array is passed twice, since the program counts it twice.
         others = device.array_bytes.value + device.running_bytes + held - variant.global_bytes
         device.running_bytes += held
         try:
-            return variant.loaded.run(arguments, options, others if others > 0 else 0)
+            return variant.loaded.run(arguments, options, others)
         finally:
             device.running_bytes -= held
 
     def _refuse(self, variant: _Variant, more: int) -> None:
         check_fits(variant.loaded.program, self._device.bytes_in_use + more - variant.global_bytes)
 
-    def _donate(self, variant: _Variant, arguments: list[Any], args: abi.Words) -> int:
+    def _take_donations(self, variant: _Variant, arguments: list[Any], args: abi.Words) -> int:
         """Deletes the donated arrays, once the run is sure to start. Gives the bytes that it will hold."""
         settings, buffers = abi.words_at(args[3]), abi.words_at(abi.words_at(args[4])[0])[: len(arguments)]
         kept = set(abi.words_at(settings[7])[: settings[8]]).intersection(variant.donated)
@@ -141,13 +149,14 @@ class DeviceExecutable:
         held = variant.own_bytes + sum(variant.sizes[position] for position in kept)
         if not self._device.has_room(held):
             self._refuse(variant, held)
-        for position in kept:
-            if isinstance(arguments[position], np.ndarray):
-                arguments[position] = aligned_copy(arguments[position])
         for position in given:
-            if not self._delete(buffers[position]):
+            if not self._donate(buffers[position]):
                 raise ArgumentError(f"argument {position} was deleted or donated by another thread")
             held += variant.sizes[position]
+        for position in variant.donated:
+            # Any reference beside the list's and the count's own is a buffer, or a run that still reads it.
+            if sys.getrefcount(arguments[position]) > 2 and isinstance(arguments[position], np.ndarray):
+                arguments[position] = aligned_copy(arguments[position])
         return held
 
 

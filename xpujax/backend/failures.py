@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NamedTuple
 
 from jax.errors import JaxRuntimeError
 
+from xpujax import jax_private
 from xpujax.backend.abi import Code
 from xpujax.runtime.errors import CompileError, OptionError, OutOfMemoryError, XpuError
 
@@ -49,6 +51,18 @@ def verdict(error: BaseException) -> Verdict:
     return Verdict(_code(error), _message(error).replace("\0", " ").encode(errors="backslashreplace"))
 
 
+def refusing(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Has jaxlib raise the handler's errors. It then leaves the arguments of the call alone."""
+
+    def guarded(*arguments: Any) -> Any:
+        try:
+            return handler(*arguments)
+        except Exception as error:
+            return verdict(error)
+
+    return guarded
+
+
 @functools.cache
 def _also_runtime_error(kind: type) -> Any:
     return type(kind.__name__, (kind, JaxRuntimeError), {"__module__": kind.__module__})
@@ -72,8 +86,11 @@ def _carrier(error: BaseException) -> type[BaseException]:
     if not error.args:
         return type(error)
     waiting = [error]  # a class lingers until the next collection, and must not keep the frames alive
+    # Python raises it when a function is next entered, and after a warm `-x` that could be lines later.
+    undo = jax_private.enter_python_after_call()
 
     def deliver(_: type, *delivered: BaseException) -> BaseException:
+        undo()
         return waiting.pop() if waiting else delivered[0]
 
     return type(type(error).__name__, (type(error),), {"__new__": deliver})

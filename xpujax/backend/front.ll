@@ -15,6 +15,7 @@
 @python_explain = external global i8
 @python_read_unbacked = external global i8
 @python_none = external global i8
+@python_verdict = external global i8
 
 @closing = global i64 0
 @queries_in_flight = global i64 0
@@ -52,6 +53,7 @@ declare ptr @PyObject_CallFunctionObjArgs(ptr, ...)
 declare i32 @PyObject_GetBuffer(ptr, ptr, i32)
 declare void @PyBuffer_Release(ptr)
 declare i32 @PyArg_ParseTuple(ptr, ptr, ...)
+declare ptr @PyObject_Type(ptr)
 declare ptr @PyList_New(i64)
 declare ptr @PyList_GetItem(ptr, i64)
 declare i32 @PyList_SetItem(ptr, i64, ptr)
@@ -265,6 +267,22 @@ define internal ptr @accept(ptr %visit, ptr %verdict) nounwind {
   ret ptr %error
 }
 
+; Null unless Python's `result` is a `Verdict`, which is then used up.
+define internal ptr @refusal_in(ptr %visit, ptr %result) nounwind {
+  %raised = icmp eq ptr %result, null
+  br i1 %raised, label %none, label %test
+test:
+  %type = call ptr @PyObject_Type(ptr %result)
+  call void @Py_DecRef(ptr %type)
+  %refused = icmp eq ptr %type, @python_verdict
+  br i1 %refused, label %refuse, label %none
+refuse:
+  %error = call ptr @accept(ptr %visit, ptr %result)
+  ret ptr %error
+none:
+  ret ptr null
+}
+
 ; Null if Python gave a `result`. If it raised, an error; the exception is raised again after the visit.
 define internal ptr @failure_of(ptr %visit, ptr %result) nounwind {
   %type.at = alloca ptr
@@ -332,16 +350,14 @@ retry:
   call void @free(ptr %failure)
   br label %try
 read:
-  %fine = icmp eq ptr %result, @python_none
-  br i1 %fine, label %succeeded, label %failed
+  %refusal = call ptr @refusal_in(ptr %visit, ptr %result)
+  %fine = icmp eq ptr %refusal, null
+  br i1 %fine, label %succeeded, label %return
 succeeded:
   call void @Py_DecRef(ptr %result)
   br label %return
-failed:
-  %verdict = call ptr @accept(ptr %visit, ptr %result)
-  br label %return
 return:
-  %outcome = phi ptr [%failure, %interrupted], [null, %succeeded], [%verdict, %failed]
+  %outcome = phi ptr [%failure, %interrupted], [null, %succeeded], [%refusal, %read]
   call void @leave(ptr %visit)
   br label %done
 done:
@@ -443,20 +459,34 @@ define internal void @unlock(ptr %buffer) nounwind {
   ret void
 }
 
-; Whether it was this call that deleted the buffer.
-define i64 @delete(ptr %buffer) nounwind {
+; Marks the buffer deleted. Gives its owner, unless another call has taken that.
+define internal ptr @take(ptr %buffer) nounwind {
   call void @lock(ptr %buffer)
   %owner.at = call ptr @at(ptr %buffer, i64 $OWNER)
   %owner = atomicrmw xchg ptr %owner.at, ptr null seq_cst
   call void @set_number(ptr %buffer, i64 $DELETED, i64 1)
   call void @set_pointer(ptr %buffer, i64 $DATA, ptr null)
   call void @unlock(ptr %buffer)
+  %held = icmp ne ptr %owner, null
+  %sign = sext i1 %held to i64
+  call void @charge(ptr %buffer, i64 %sign)
+  ret ptr %owner
+}
+
+; For Python to call. Whether the buffer was still there to be donated.
+define i64 @donate(ptr %buffer) nounwind {
+  %owner = call ptr @take(ptr %buffer)
+  call void @Py_DecRef(ptr %owner)
+  %held = icmp ne ptr %owner, null
+  %answer = zext i1 %held to i64
+  ret i64 %answer
+}
+
+define internal void @delete(ptr %buffer) nounwind {
+  %owner = call ptr @take(ptr %buffer)
   %gone = icmp eq ptr %owner, null
-  br i1 %gone, label %nothing, label %release
-nothing:
-  ret i64 0
+  br i1 %gone, label %done, label %release
 release:
-  call void @charge(ptr %buffer, i64 -1)
   call void @retire(ptr %owner)
   %bytes = call i64 @number(ptr %buffer, i64 $BYTES)
   %large = icmp uge i64 %bytes, 1048576  ; worth giving back to the host before the next visit
@@ -465,12 +495,12 @@ hurry:
   call void @call_soon(ptr @release_retired)
   br label %done
 done:
-  ret i64 1
+  ret void
 }
 
 define ptr @Buffer_Delete(ptr %args) nounwind {
   %buffer = call ptr @pointer(ptr %args, i64 2)
-  call i64 @delete(ptr %buffer)
+  call void @delete(ptr %buffer)
   ret ptr null
 }
 
@@ -479,7 +509,7 @@ define ptr @Buffer_Destroy(ptr %args) nounwind {
   %absent = icmp eq ptr %buffer, null
   br i1 %absent, label %done, label %destroy
 destroy:
-  call i64 @delete(ptr %buffer)
+  call void @delete(ptr %buffer)
   %failure = call ptr @pointer(ptr %buffer, i64 $FAILURE)
   call void @free(ptr %failure)
   call void @free(ptr %buffer)
@@ -551,8 +581,8 @@ done:
   ret ptr null
 }
 
-; The entries that make buffers always succeed. If Python raises, the buffers hold the error and the
-; exception follows at once: from an error, a warm jit call would make a ValueError.
+; The entries that make buffers fail only if Python returns a `Verdict`. If it raises, they succeed with
+; buffers that hold the error, and the exception follows: from an error, a warm call makes a ValueError.
 
 define internal ptr @contents(ptr %buffer) nounwind {
   %owner.at = call ptr @at(ptr %buffer, i64 $OWNER)
@@ -562,13 +592,20 @@ define internal ptr @contents(ptr %buffer) nounwind {
   ret ptr %object
 }
 
-define internal ptr @finish_buffer(ptr %visit, ptr %description, ptr %memory, ptr %result) nounwind {
+define internal ptr @finish_buffer(ptr %visit, ptr %description, ptr %memory, ptr %result, ptr %answer) nounwind {
+  %refusal = call ptr @refusal_in(ptr %visit, ptr %result)
+  %accepted = icmp eq ptr %refusal, null
+  br i1 %accepted, label %make, label %done
+make:
   %failure = call ptr @failure_of(ptr %visit, ptr %result)
   %buffer = call ptr @new_buffer(ptr %description, ptr %memory, ptr %result, ptr %failure)
+  store ptr %buffer, ptr %answer
   call void @free(ptr %failure)
   call void @Py_DecRef(ptr %result)
+  br label %done
+done:
   call void @leave(ptr %visit)
-  ret ptr %buffer
+  ret ptr %refusal
 }
 
 define ptr @Client_BufferFromHostBuffer(ptr %args) nounwind {
@@ -577,10 +614,10 @@ define ptr @Client_BufferFromHostBuffer(ptr %args) nounwind {
   %memory = call ptr @pointer(ptr %args, i64 11)
   call void @enter(ptr %visit)
   %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr @python_put, ptr @format.L, ptr %args)
-  %buffer = call ptr @finish_buffer(ptr %visit, ptr %description, ptr %memory, ptr %result)
   call void @set_pointer(ptr %args, i64 13, ptr @ready)
-  call void @set_pointer(ptr %args, i64 14, ptr %buffer)
-  ret ptr null
+  %answer = call ptr @at(ptr %args, i64 14)
+  %error = call ptr @finish_buffer(ptr %visit, ptr %description, ptr %memory, ptr %result, ptr %answer)
+  ret ptr %error
 }
 
 define ptr @Buffer_CopyToMemory(ptr %args) nounwind {
@@ -590,9 +627,9 @@ define ptr @Buffer_CopyToMemory(ptr %args) nounwind {
   call void @enter(ptr %visit)
   %object = call ptr @contents(ptr %original)
   %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr @python_copy, ptr @format.OL, ptr %object, ptr %memory)
-  %buffer = call ptr @finish_buffer(ptr %visit, ptr %original, ptr %memory, ptr %result)
-  call void @set_pointer(ptr %args, i64 4, ptr %buffer)
-  ret ptr null
+  %answer = call ptr @at(ptr %args, i64 4)
+  %error = call ptr @finish_buffer(ptr %visit, ptr %original, ptr %memory, ptr %result, ptr %answer)
+  ret ptr %error
 }
 
 ; Executables
@@ -647,6 +684,14 @@ gather:
 run:
   %self = call ptr @pointer(ptr %executable, i64 $SELF)
   %results = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr @python_execute, ptr @format.OOL, ptr %self, ptr %list, ptr %args)
+  %refusal = call ptr @refusal_in(ptr %visit, ptr %results)
+  %accepted = icmp eq ptr %refusal, null
+  br i1 %accepted, label %ran, label %refused
+refused:
+  call void @Py_DecRef(ptr %list)
+  call void @leave(ptr %visit)
+  ret ptr %refusal
+ran:
   %failure = call ptr @failure_of(ptr %visit, ptr %results)
   %sound = icmp eq ptr %failure, null
   %descriptions = call ptr @pointer(ptr %executable, i64 $OUTPUTS)
@@ -655,7 +700,7 @@ run:
   %outputs = load ptr, ptr %output.lists
   br label %wrap.test
 wrap.test:
-  %k = phi i64 [0, %run], [%k.next, %wrap]
+  %k = phi i64 [0, %ran], [%k.next, %wrap]
   %wrapped = icmp eq i64 %k, %output.count
   br i1 %wrapped, label %finish, label %choose
 choose:

@@ -74,12 +74,12 @@ class Front:
         entries = dict.fromkeys(range(abi.SLOTS), "unimplemented") | abi.NATIVE
         entries |= {getter.slot: _getter_name(getter) for getter in abi.GETTERS.values()}
         entries |= {query.value: query.name for query in abi.Query}
-        exports = {*entries.values(), "delete", "closing", "queries_in_flight"}
+        exports = {*entries.values(), "donate", "closing", "queries_in_flight"}
         library = engine.link(engine.compile_object(source, host()), exports, imports)
         library.detach()
 
         self.do_nothing: int = library["succeed"]
-        self.delete = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library["delete"])
+        self.donate = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library["donate"])
         self._closing = ctypes.c_int64.from_address(library["closing"])
         self._queries_in_flight = ctypes.c_int64.from_address(library["queries_in_flight"])
         self._heap, self._handlers = abi.Heap(), handlers

@@ -23,6 +23,8 @@ from xpujax.runtime.units import format_bytes, parse_bytes
 
 _SECONDS = {"": 1, "h": 3600, "min": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _FORMATS: dict[str, Callable[[Report], str]] = {
+    ".html": Report.to_html,
+    ".trace.json": Report.to_chrome_trace,
     ".json": Report.to_json,
     ".txt": lambda report: report.table(None) + "\n",
 }
@@ -64,7 +66,7 @@ def _chip(text: str) -> str:
 
 def _report_path(text: str) -> Path:
     path = Path(text.strip()).expanduser().absolute()
-    if path.suffix.lower() not in _FORMATS:
+    if not path.name.lower().endswith(tuple(_FORMATS)):
         raise ValueError(f"{text!r} must end in one of {', '.join(_FORMATS)}")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise ValueError(f"cannot write {text!r}: its folder is missing or read-only, or it is a folder")
@@ -95,7 +97,8 @@ def run(arguments: argparse.Namespace) -> int:
     sys.stdout.flush()
     print(summary_text(report), file=sys.stderr)
     if path := arguments.report:
-        path.write_text(_FORMATS[path.suffix.lower()](report), encoding="utf-8")
+        render = next(render for ending, render in _FORMATS.items() if path.name.lower().endswith(ending))
+        path.write_text(render(report), encoding="utf-8")
     excesses = list(_excesses(report, arguments.max_memory, arguments.max_time))
     for excess in excesses:
         print(f"xpujax: {excess}", file=sys.stderr)
