@@ -21,6 +21,7 @@ from xpujax.runtime.native.host import Host
 from xpujax.runtime.native.ir import Function, Value, i64, register_type
 from xpujax.runtime.native.mma import mma
 from xpujax.runtime.native.nest import Nest, scalars, unless_empty
+from xpujax.runtime.native.prefetch import Prefetch, prefetch, with_prefetches
 from xpujax.runtime.program import aligned
 from xpujax.runtime.sanitize.bounds import guarded
 from xpujax.runtime.walk import postorder
@@ -44,7 +45,7 @@ def translate(kernel: isa.Kernel, host: Host) -> Translation:
 class _Translator:
     def __init__(self, kernel: isa.Kernel, host: Host) -> None:
         self.kernel, self.host = kernel, host
-        self.body = forward(kernel)
+        self.body = with_prefetches(forward(kernel))
         self.f = Function(ENTRY, run="ptr", operands="ptr", cluster="i64", scratch="ptr")
         self.state, self.operands, self.cluster, self.scratch = self.f.params.values()
         self.steps = list(isa.walk(self.body))
@@ -294,6 +295,8 @@ class _Translator:
                 tiles.map_(self, step)
             case isa.Reduce():
                 tiles.fold(self, step)
+            case Prefetch():
+                prefetch(self, step)
             case isa.Mma():
                 mma(self, step)
             case isa.Load():
