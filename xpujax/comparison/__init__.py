@@ -152,6 +152,7 @@ class _Checker(Executable):
         check = self.checks.setdefault(stored.step, KernelCheck(stored.step.name, str(stored.step.source)))
         check.error = max(check.error, relative_error(got, expected.value, expected.slack))
         check.drift = max(check.drift, relative_error(got, expected.pure, expected.slack))
+        check.unjudged += 0 if expected.slack is None else int(np.isinf(expected.slack).sum())
         if found := mismatch(got, expected.value, expected.slack):
             check.ok = False
             if self.first_fault is None or stored.time < self.first_fault.stored.time:
@@ -160,17 +161,17 @@ class _Checker(Executable):
 
 def _diagnose(fault: _Fault) -> Difference:
     step, excerpt = fault.stored.step, Excerpt(fault.expected)
-    alone = excerpt.faulty_op()
-    source = alone.ops[0].source if alone else step.source
+    narrowed = excerpt.narrowed()
+    source = narrowed.ops[-1].source if narrowed else step.source
     own_frames = dict.fromkeys(frame for frame in source.frames if not is_library(frame.file))
     return Difference(
         kernel=step.name,
         source=str(source),
-        op=alone.ops[0].eqn.primitive.name if alone else None,
+        op=narrowed.ops[-1].eqn.primitive.name if narrowed else None,
         stack=tuple(f"{frame.file}:{frame.line} in {frame.function}" for frame in own_frames),
         launch=fault.stored.launch,
         count=fault.mismatch.count,
         size=fault.mismatch.size,
         worst=fault.mismatch.worst,
-        reproducer=(alone or excerpt).save(),
+        reproducer=(narrowed or excerpt).save(),
     )

@@ -70,13 +70,14 @@ class KernelCheck:
     ok: bool = True
     error: float = 0.0  # its own, against the CPU on the same inputs
     drift: float = 0.0  # so far, against the whole function run on the CPU
+    unjudged: int = 0  # elements whose value rounding could decide
 
 
 @dataclass(frozen=True)
 class Difference:
     kernel: str
     source: str  # of the op at fault if one is, and else of the kernel
-    op: str | None  # the JAX primitive that is wrong even when it runs alone
+    op: str | None  # the JAX primitive at fault, if the difference shows outside the whole program
     stack: tuple[str, ...]  # the user's frames, innermost first
     launch: int  # how often the kernel had run before
     count: int  # of wrong elements
@@ -103,7 +104,7 @@ class Comparison:
 
     def table(self, rows: int | None = _ROWS) -> str:
         """The findings as text, with about that many kernels; None lists all."""
-        return "\n".join([*self._verdict(), "", *self._growth(rows)]).rstrip()
+        return "\n".join([*self._verdict(), *self._caveat(), "", *self._growth(rows)]).rstrip()
 
     def __repr__(self) -> str:
         return self.table()
@@ -126,6 +127,11 @@ class Comparison:
         yield f"  To reproduce: python {first.reproducer}"
         if wrong > 1:
             yield f"Largest loss: {lossiest.error:.1e}, in {lossiest.name} at {lossiest.source}"
+
+    def _caveat(self) -> Iterator[str]:
+        if count := sum(kernel.unjudged for kernel in self.kernels):
+            most = max(self.kernels, key=lambda kernel: kernel.unjudged)
+            yield f"Too close to call, so not judged: {count:,} elements, most of them in {most.name}."
 
     def _growth(self, rows: int | None) -> Iterator[str]:
         kernels = self.kernels

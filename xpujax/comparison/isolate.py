@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import source_info_util
 
 from xpujax.comparison import rounding
 from xpujax.comparison.findings import mismatch
@@ -51,7 +53,8 @@ class Excerpt:
         rest = iter(arguments)
         known: dict[History, Any] = {x: x.value if x.is_literal else next(rest) for x in self.given}
         for op in self.ops:
-            results = bind(op.eqn.primitive, op.eqn.params, *(known[x] for x in op.inputs))
+            with source_info_util.user_context(op.eqn.source_info.traceback):
+                results = bind(op.eqn.primitive, op.eqn.params, *(known[x] for x in op.inputs))
             known.update(((op, k), x) for k, x in enumerate(results))
         return known[self.result.history]
 
@@ -63,23 +66,20 @@ class Excerpt:
         (got,) = computation.run([*computation.consts, *self.arguments])
         return mismatch(np.asarray(got), self.result.value, self.result.slack) is not None
 
-    def faulty_op(self) -> Excerpt | None:
-        """The first op that differs when it runs alone, on the CPU's inputs."""
+    def narrowed(self) -> Excerpt | None:
+        """The first op that differs when it runs alone or, failing that, together with those before it."""
+        suspects = itertools.chain(self._steps(alone=True), self._steps(alone=False))
+        return next((excerpt for excerpt in suspects if excerpt.differs_on_chip()), None)
+
+    def _steps(self, alone: bool) -> Iterator[Excerpt]:
         known: dict[History, Tracked] = {x: Tracked.given(x.value, None, x.is_literal) for x in self.given}
         for position, op in enumerate(self.ops):
+            # The index of a platform's own branch is meant to differ.
+            is_suspect = len(self.ops) - position <= _MOST_SUSPECTS and op.eqn.primitive.name != "platform_index"
             for k, result in enumerate(apply(op.eqn, [known[x] for x in op.inputs], op.caller)):
-                known[op, k] = Tracked.given(result.value)
-                # What precedes a platform's own branch is an index that is meant to differ.
-                is_suspect = (
-                    isinstance(result.value, np.ndarray) and op.eqn.primitive.name != "platform_index"
-                )
-                if (
-                    is_suspect
-                    and len(self.ops) - position <= _MOST_SUSPECTS
-                    and Excerpt(result).differs_on_chip()
-                ):
-                    return Excerpt(result)
-        return None
+                known[op, k] = Tracked.given(result.value) if alone else result
+                if is_suspect and isinstance(result.value, np.ndarray):
+                    yield Excerpt(result)
 
     def save(self) -> Path:
         """Writes the excerpt, its data and a script to a new folder, and gives the script's path."""

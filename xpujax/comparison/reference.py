@@ -69,7 +69,8 @@ def source_of(eqn: Any, caller: Source) -> Source:
 
 def on_host(x: Any) -> Any:
     """A NumPy array, unless NumPy has no such type."""
-    return np.asarray(x) if isinstance(getattr(x, "dtype", None), np.dtype) else x
+    has_numpy_type = isinstance(getattr(x, "dtype", None), np.dtype) and not isinstance(x, jax.Ref)
+    return np.asarray(x) if has_numpy_type else x
 
 
 def bind(primitive: Any, params: dict[str, Any], *inputs: Any) -> list[Any]:
@@ -95,13 +96,23 @@ def evaluate_op(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
 
 def apply(eqn: Any, inputs: Sequence[Tracked], caller: Source = UNKNOWN) -> list[Tracked]:
     values, evaluate = [x.value for x in inputs], functools.partial(evaluate_op, eqn)
-    if eqn.effects:  # a print has been made by the chip already, and a callback must not be jiggled
-        return [Tracked.given(result) for result in evaluate(values)] if eqn.outvars else []
+    if eqn.effects:
+        return _apply_once(eqn, inputs)
     results = evaluate(values)
     pure = results if all(x.pure is x.value for x in inputs) else evaluate([x.pure for x in inputs])
-    slacks = rounding.slacks_after(eqn.primitive.name, evaluate, values, [x.slack for x in inputs], results)
+    slacks = rounding.slacks_after(eqn, evaluate, values, [x.slack for x in inputs], results)
     applied = Applied(eqn, tuple(x.history for x in inputs), caller)
     return [Tracked(*parts, (applied, k)) for k, parts in enumerate(zip(results, slacks, pure, strict=True))]
+
+
+def _apply_once(eqn: Any, inputs: Sequence[Tracked]) -> list[Tracked]:
+    """An op with effects cannot be tried on other inputs, so rounding is not followed through it."""
+    uses_refs = any(isinstance(x.value, jax.Ref) for x in inputs)
+    if not eqn.outvars and not uses_refs:
+        return []  # a print, which the chip has made already
+    results = map(on_host, bind(eqn.primitive, eqn.params, *(x.value for x in inputs)))
+    is_certain = not uses_refs and all(x.slack is None for x in inputs)
+    return [Tracked(x, None if is_certain else rounding.unknown([x])[0], x, Given(x)) for x in results]
 
 
 class Reference:

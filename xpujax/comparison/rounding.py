@@ -118,10 +118,10 @@ def input_slack(x: Any) -> Slack:
 
 
 def slacks_after(
-    kind: str, evaluate: Evaluate, inputs: Sequence[Any], slacks: Sequence[Slack], results: Sequence[Any]
+    eqn: Any, evaluate: Evaluate, inputs: Sequence[Any], slacks: Sequence[Slack], results: Sequence[Any]
 ) -> list[Slack]:
-    """The slack of each result of the primitive called `kind`."""
-    is_certain = all(slack is None for slack in slacks)
+    """The slack of each of an equation's results."""
+    kind, is_certain = eqn.primitive.name, all(slack is None for slack in slacks)
     is_complex = any(is_inexact(x) and x.dtype.kind == "c" for x in (*inputs, *results))
     only_moves = kind in _SELECTIONS or kind in _MINIMA or kind in _ORDERINGS
     if is_certain and (
@@ -129,8 +129,12 @@ def slacks_after(
     ):
         return [None] * len(results)
     found: Sequence[Slack]
-    if not all(isinstance(x, np.ndarray) for x in results) or kind in _ORDERINGS:
-        found = _unknown(results)
+    if kind in ("argmax", "argmin") and (slack := slacks[0]) is not None:
+        x, axes = _wide(inputs[0]) * (1 if kind == "argmax" else -1), eqn.params["axes"]
+        rivals = (x + 2 * slack >= (x - 2 * slack).max(axes, keepdims=True)).sum(axes)
+        found = [np.where(rivals == 1, 0, np.inf)]
+    elif not all(isinstance(x, np.ndarray) for x in results) or kind in _ORDERINGS:
+        found = unknown(results)
     elif kind in _SELECTIONS or (kind in _MINIMA and is_inexact(results[0])):
         found = _selection(evaluate, inputs, slacks, results, kind)
     elif is_complex:
@@ -155,7 +159,7 @@ def _tidy(slack: Array, result: Any) -> Array:
     return np.broadcast_to(np.where(np.isnan(slack), np.inf, slack).astype(dtype, copy=False), result.shape)
 
 
-def _unknown(results: Sequence[Any]) -> list[Slack]:
+def unknown(results: Sequence[Any]) -> list[Slack]:
     return [np.full(np.shape(result), np.inf, np.float32) for result in results]
 
 
@@ -191,7 +195,7 @@ def _selection(
     """Makes the same choice among the slacks. The largest slack bounds that of a maximum or a minimum."""
     data, sign = range(len(inputs))[_SELECTIONS.get(kind, slice(None))], -1 if kind in _MINIMA else 1
     if any(slack is not None for k, slack in enumerate(slacks) if k not in data):
-        return _unknown(results)
+        return unknown(results)
     stand_ins = {}
     for k in data:
         slack = slacks[k] if slacks[k] is not None else np.zeros(np.shape(inputs[k]), np.float32)
@@ -235,7 +239,7 @@ def _other(
 ) -> list[Slack]:
     """An op whose algorithm is unknown is held to the largest change that jiggling its inputs makes."""
     if any(slack is not None and not is_inexact(x) for x, slack in zip(inputs, slacks, strict=True)):
-        return _unknown(results)
+        return unknown(results)
     generator = np.random.default_rng(_SEED)
     shifts = {
         k: generator.choice(np.array([-1, 1], np.float32), x.shape)

@@ -85,17 +85,29 @@ def test_one_wrong_element_is_found():
     assert first.worst.chip - first.worst.cpu == pytest.approx(0.01, rel=1e-3)
 
 
-def test_a_fault_that_no_op_shows_alone_is_laid_on_the_kernel(monkeypatch):
+def test_a_fault_that_no_op_shows_alone(monkeypatch):
     def wrong_when_fused(op):
         return build.elementwise(lambda x: x * 2 if op.inputs[0].node else -x, *op.inputs)
 
     def function(x):
-        return -jnp.exp(x.astype(jnp.float32))
+        x = -jnp.exp(x.astype(jnp.float32))
+        return x + 1
 
     plant(monkeypatch, "negate", wrong_when_fused)
     first = xpujax.compare(function, normal(9, dtype=jnp.bfloat16)).first
-    assert (first.op, first.source, first.count) == (None, line_of(function, "return"), 9)
+    assert (first.op, first.source, first.count) == ("neg", line_of(function, "-jnp"), 9)
     assert reproduces(first)
+
+
+def test_a_fault_that_only_the_whole_program_shows_is_laid_on_the_kernel(monkeypatch):
+    def function(x):
+        x = x @ x
+        return -x
+
+    signs = iter([1])
+    plant(monkeypatch, "negate", lambda op: build.elementwise(lambda x: x * 2 * next(signs, -0.5), *op.inputs))
+    first = xpujax.compare(function, normal(4, 4)).first
+    assert (first.op, first.source) == (None, line_of(function, "x @ x"))
 
 
 def test_a_fault_in_a_later_trip_of_a_loop():
@@ -113,6 +125,27 @@ def test_a_nan_differs_from_a_number():
 
     first = xpujax.compare(function, np.float32([1, 4, -4])).first
     assert first.worst.index == (2,) and np.isnan(first.worst.chip) and reproduces(first)
+
+
+def test_a_choice_is_judged_unless_rounding_could_decide_it(monkeypatch):
+    def choose(x):
+        return jnp.argmax(jnp.exp(x), 1)
+
+    rows = np.float32([[1, 2, 0], [3, 3, 0]])
+    found = xpujax.compare(choose, rows)
+    assert found.ok and [kernel.unjudged for kernel in found.kernels] == [1] and "not judged" in str(found)
+    plant(monkeypatch, "exponential", lambda op: build.elementwise(lambda x: -x, *op.inputs))
+    first = xpujax.compare(choose, rows).first
+    assert (first.op, first.count, first.worst.chip, first.worst.cpu) == ("exp", 1, 2, 1)
+
+
+def test_a_print_is_made_once(capsys):
+    def function(x):
+        jax.debug.print("sum {}", x.sum())
+        return x + 1
+
+    assert xpujax.compare(function, np.arange(4)).ok
+    assert capsys.readouterr().out == "sum 6\n"
 
 
 def test_int16_shows_the_layer_with_an_outlier():
@@ -154,6 +187,12 @@ def masked_softmax(x):
     return jax.nn.softmax(jnp.where(x > 0, x * 60, -jnp.inf))
 
 
+def through_a_ref(x):
+    ref = jax.new_ref(jnp.exp(x))
+    ref[0] += 1
+    return jnp.sin(ref[...])
+
+
 def small_network(x):
     return workloads.normalize(jax.nn.gelu(x @ x.T))[0].max()
 
@@ -173,6 +212,8 @@ CLEAN = {
     "bfloat16": (jax.grad(small_network), normal(9, 300, dtype=jnp.bfloat16)),
     "float16": (lambda x: jax.nn.log_softmax(x * 4), normal(4, 300, dtype="f2")),
     "random": (lambda key: jax.random.uniform(jax.random.split(key)[1], (50,)), jax.random.key(0)),
+    "refs": (through_a_ref, normal(50)),
+    "linear algebra": (lambda x: jnp.linalg.cholesky(x @ x.T + jnp.eye(6)), normal(6, 6)),
     "nothing to run": (lambda x: x, normal(0, 3)),
 }
 

@@ -2,21 +2,19 @@
 
 import dataclasses
 import json
-import os
 import runpy
-import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.action_chains import ActionChains
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 import xpujax
+from tests.xpujax.viewer.browser import open_browser
 from xpujax.runtime.loaded import LoadedProgram
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--"
@@ -31,10 +29,6 @@ def model(x, w):
     return layer(x, w.T)
 """
 SQUARE = jax.ShapeDtypeStruct((256, 256), "float32")
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --window-size=1400,1100"
-)
 
 
 class Page:
@@ -68,16 +62,7 @@ class Page:
 
 @pytest.fixture(scope="module")
 def browser():
-    binary, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (binary and driver):
-        pytest.skip("needs chromium and chromedriver on PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    for flag in FLAGS.split() + ["--no-sandbox"] * is_root:
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+    with open_browser() as opened:
         yield opened
 
 
