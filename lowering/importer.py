@@ -28,6 +28,7 @@ from xpujax.runtime.source import UNKNOWN, Frame, Source
 
 _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 _SHIELD = "xpujax.shielded"
+_QUANTIZED = "quantized types are not supported"
 _MOST_PROBLEMS = 20
 _MOST_FRAMES = 200
 _mlir_lock = threading.RLock()
@@ -70,6 +71,11 @@ def parse(text: str | bytes) -> Any:
         limits.check_text(data)
         return ir.Module.parse(data.removeprefix(b"\xef\xbb\xbf"), context)
     except (ir.MLIRError, ValueError) as error:
+        if quantized := re.search(
+            r':(\d+):\d+: `!"quant"<"(.*?)">`', str(error)
+        ):  # JAX loads no such dialect
+            line, type_ = quantized.groups()
+            raise CompileError(f"<stablehlo>:{line}: {_QUANTIZED}: !quant.{type_}") from None
         raise CompileError(f"malformed StableHLO: {error}") from None
 
 
@@ -319,7 +325,7 @@ class _Importer:
         return node
 
     def attributes(self, operation: Any, name: str, source: Source) -> dict[str, Any]:
-        """The bindings abort on a dense attribute of complex numbers, so only what a rule needs is touched."""
+        """The bindings abort on a dense attribute of complex numbers, so only what is needed is read."""
         attributes = operation.attributes
         keys = list(attributes)
         if name == "constant":
@@ -424,7 +430,7 @@ def _dtype(element_type: Any) -> DType:
     text = str(element_type)
     name = _ELEMENT_NAMES.get(text, text.lower().replace("ui", "u"))
     if text.startswith("!quant"):
-        raise ValueError(f"quantized types are not supported: {text}")
+        raise ValueError(f"{_QUANTIZED}: {text}")
     if name not in dtypes.BY_NAME or name == "index":
         raise ValueError(f"the element type {text} is not supported")
     return dtypes.named(name)

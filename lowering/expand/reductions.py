@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from xpujax.lowering import build, ops
-from xpujax.lowering.expand.registry import Operation, native, rule, scalar_function
+from xpujax.lowering.expand.registry import NotScalar, Operation, native, rule, scalar_function
 from xpujax.lowering.expand.windows import Window, padded, read_windows
 from xpujax.lowering.graph import Value
 from xpujax.lowering.ops import axes
-from xpujax.lowering.rewrite import emit
+from xpujax.lowering.rewrite import emit, splice
 from xpujax.runtime.dtypes import I32, I64, DType, Shape, widened
 from xpujax.runtime.expr import Expr, all_of, apply, arg, clamp, const, select
 from xpujax.runtime.walk import call, postorder
@@ -71,7 +71,31 @@ def _reduce_over(over: Sequence[int]) -> Folder:
 
 @native("reduce")
 def _reduce(op: Operation) -> Sequence[Value]:
-    return _fold(*_operands(op), _reduce_over(op["dimensions"]))
+    try:
+        return _fold(*_operands(op), _reduce_over(op["dimensions"]))
+    except NotScalar:
+        return _one_by_one(op)
+
+
+def _one_by_one(op: Operation) -> Sequence[Value]:
+    """A combiner that is no expression runs as steps of the program, once for each element."""
+    over, count = sorted(op["dimensions"]), len(op.types)
+    promoted = [build.convert(x, dtype) for x, (dtype, _) in zip(op.inputs, [*op.types] * 2, strict=True)]
+    order = [*(d for d in range(op.inputs[0].rank) if d not in over), *over]
+    results, length = math.prod(op.shape), math.prod(op.inputs[0].shape[d] for d in over)
+    rows = [build.reshape(build.transpose(x, order), (results, length)) for x in promoted[:count]]
+
+    def fold_row(row: Value, *outputs: Value) -> Sequence[Value]:
+        def combine(column: Value, *totals: Value) -> Sequence[Value]:
+            elements = [build.reshape(build.dynamic_slice(x, [row, column], (1, 1)), ()) for x in rows]
+            return splice(op.regions[0], [*totals, *elements])
+
+        totals = build.repeat(length, combine, promoted[count:]) if length else promoted[count:]
+        pairs = zip(outputs, totals, strict=True)
+        return [build.dynamic_update(output, build.reshape(total, (1,)), [row]) for output, total in pairs]
+
+    outputs = build.repeat(results, fold_row, [build.full((results,), 0, dtype) for dtype, _ in op.types])
+    return [build.reshape(output, op.shape) for output in outputs]
 
 
 def _taps(x: Value, windows: Sequence[Window], placements: Shape) -> Value:

@@ -24,8 +24,9 @@ class Unsupported(Exception):
     """Raised by a rule, with the reason. All are gathered into one `CompileError`."""
 
 
-class NoKernel(Unsupported):
-    """The chip cannot run this use of the op, but the host can."""
+class NotScalar(Unsupported):
+    def __init__(self) -> None:
+        super().__init__("its region has a loop, an effect, or a value that is not one of its own scalars")
 
 
 class How(enum.Enum):
@@ -106,7 +107,7 @@ def scalar_function(region: Graph) -> tuple[Expr, ...]:
         if value in known:
             return known[value]
         if not value.node or value.size != 1 or region.has_effects:
-            raise NoKernel("its region is not arithmetic on its own scalar parameters")
+            raise NotScalar
         inputs, position = value.node.inputs, value.node.outputs.index(value)
         match value.op:
             case ops.Map(expr=expr):
@@ -119,7 +120,7 @@ def scalar_function(region: Graph) -> tuple[Expr, ...]:
                     result = select(expr_of(inputs[0]).eq(number), expr_of(arm.results[position]), result)
                 known[value] = result
             case _:
-                raise NoKernel("its region is not arithmetic on its own scalar parameters")
+                raise NotScalar
         return known[value]
 
     for step in region.nodes:  # in order, so that the recursion stays shallow

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xpujax.lowering import build
-from xpujax.lowering.expand.registry import ANY, RULES, NoKernel, Operation, Unsupported
+from xpujax.lowering.expand.custom_calls import TARGET
+from xpujax.lowering.expand.registry import ANY, RULES, Operation, Unsupported
 from xpujax.lowering.graph import Graph, Node, Value
 from xpujax.lowering.ops import Hlo
-from xpujax.lowering.passes.host_steps import to_host
 from xpujax.lowering.rewrite import rewrite
 from xpujax.runtime.chip import Chip
 from xpujax.runtime.errors import CompileError
@@ -44,8 +44,12 @@ def _expanded(node: Node, op: Hlo, chip: Chip) -> Sequence[Value]:
         raise Unsupported(f"it is not defined for {node.output.dtype}")
     try:
         outputs = rule.expand(Operation(op.name, op.attrs, node.inputs, op.regions, node.types, chip))
-    except NoKernel as reason:
-        return to_host(node, op, str(reason))
+    except (LookupError, TypeError, ValueError):
+        if op.name[0] != "@" or op.name[1:] == TARGET:
+            raise
+        raise Unsupported(
+            "its operands or attributes are malformed"
+        ) from None  # MLIR verifies no custom call
     results = [outputs] if isinstance(outputs, Value) else outputs
     if [x.type for x in results] != node.types:
         raise Unsupported(f"it gives {list(results)}, but is declared to give {list(node.outputs)}")

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import difflib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jax.extend.core import primitives
 
 from xpujax.lowering import host, ops
-from xpujax.lowering.expand.registry import RULES, How, Unsupported
+from xpujax.lowering.expand.registry import RULES, How
 from xpujax.lowering.graph import Graph, Node, Value
 from xpujax.lowering.rewrite import emit, rewrite
+from xpujax.runtime.dtypes import TOKEN
 from xpujax.runtime.errors import CompileError
 from xpujax.runtime.source import UNKNOWN, Source
 
 _LISTED = "XPU_BLACK_LIST names it"
-_CONTROL_FLOW = ("while", "case", "if")
+_CONTROL_FLOW = ("while", "case", "if", "manual_computation")
 _warned: set[str] = set()
 
 
@@ -31,16 +32,18 @@ def _warn_once(message: str, source: Source = UNKNOWN) -> None:
         warnings.warn_explicit(message, HostFallbackWarning, file, line)
 
 
-def to_host(node: Node, op: ops.Hlo, reason: str) -> Sequence[Value]:
-    """Emits a host step in which XLA runs the op as it was written."""
-    if op.standalone is None or op.has_effects or any(map(_reads_variables, op.regions)):
-        raise Unsupported(f"{reason}, and it cannot run on the host either")
-    call = ops.HostCall(node.label, host.module_on_cpu(op.standalone), fallback=True, reason=reason)
-    return emit(call, node.inputs, node.types)
-
-
-def _reads_variables(region: Graph) -> bool:
-    return any(not value.node or value.node.label != "constant" for value in region.captures)
+def _can_leave(node: Node, op: ops.Hlo) -> bool:
+    """Whether the op is on the chip, and XLA can run it alone."""
+    captured = [value for region in op.regions for value in region.captures]
+    inside = [inner.label for region in op.regions for inner in region.walk()]
+    return (
+        op.name in RULES
+        and RULES[op.name].how is not How.HOST
+        and not op.name.startswith(("@", "sdy."))
+        and all(x.dtype is not TOKEN for x in node.inputs + node.outputs)
+        and all(value.node and value.node.label == "constant" for value in captured)
+        and "while" not in inside
+    )
 
 
 def _plain(name: str) -> str:
@@ -63,27 +66,35 @@ def black_list(graph: Graph, listed: frozenset[str]) -> Graph:
         _warn_once(f"XPU_BLACK_LIST: {name} is control flow, which stays where it is; list the ops inside")
         names.remove(name)
 
-    chosen: dict[object, None] = {}
-
-    def choose(inner: Graph) -> None:
-        for node in inner.nodes:
-            op = node.op
-            assert isinstance(op, ops.Hlo)
-            if op.name in _CONTROL_FLOW:  # a combiner's ops are not steps of their own
-                for region in op.regions:
-                    choose(region)
-            elif node.label.lower() in names or (op.name != "constant" and not names.isdisjoint(op.aliases)):
-                is_data = all(x.dtype.kind != "token" for x in node.inputs + node.outputs)
-                on_chip = op.name in RULES and RULES[op.name].how is not How.HOST
-                if is_data and on_chip and op.standalone and not any(map(_reads_variables, op.regions)):
-                    chosen[op.standalone] = None
+    chosen = {
+        node.op.standalone
+        for node in _steps(graph)
+        if isinstance(node.op, ops.Hlo) and _is_named(node, node.op, names) and _can_leave(node, node.op)
+    }
 
     def send(node: Node) -> Sequence[Value] | None:
-        op = node.op
-        return to_host(node, op, _LISTED) if isinstance(op, ops.Hlo) and op.standalone in chosen else None
+        if not isinstance(node.op, ops.Hlo) or not node.op.standalone or node.op.standalone not in chosen:
+            return None
+        function = host.module_on_cpu(node.op.standalone)
+        return emit(
+            ops.HostCall(node.label, function, fallback=True, reason=_LISTED), node.inputs, node.types
+        )
 
-    choose(graph)
     return rewrite(graph, send)
+
+
+def _steps(graph: Graph) -> Iterator[Node]:
+    """The ops that run on their own, which those in a combiner do not."""
+    for node in graph.nodes:
+        if node.label in _CONTROL_FLOW:
+            for region in node.op.regions:
+                yield from _steps(region)
+        else:
+            yield node
+
+
+def _is_named(node: Node, op: ops.Hlo, names: set[str]) -> bool:
+    return node.label.lower() in names or (op.name != "constant" and not names.isdisjoint(op.aliases))
 
 
 def check_fallbacks(graph: Graph, strict: bool) -> None:

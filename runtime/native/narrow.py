@@ -81,7 +81,7 @@ def encode(wide: Expr, dtype: DType) -> tuple[Expr, Expr]:
 
 def _encode(wide: Expr, bits: Expr, is_nan: Expr, form: _Format, width: int) -> Expr:
     if not form.sign:
-        code = select(bits <= 1 << 22, 0, bits + (1 << 22) >> 23)
+        code = select(bits < 3 << 21, 0, bits + (1 << 22) >> 23)
         return select((wide > 0) & (code <= form.largest), code, form.nan or 0)
     magnitude, dropped = bits & _MAGNITUDE, 23 - form.mantissa
     rebiased = magnitude - (127 - form.bias << 23)

@@ -176,14 +176,7 @@ CASES = {
         [filled("[[4., 0., 0., 0.], [2., 5., 0., 0.], [0., 2., 2., 0.], [2., 1., 1., 6.]]")],
         attributes="lower = true",
     ),
-    "clamp": op(
-        "clamp",
-        "sxm",
-        like=op(
-            "minimum",
-            [op("maximum", ["x", op("broadcast", "s", attributes=f"broadcast_sizes = {ints(4, 4)}")]), "m"],
-        ),
-    ),
+    "clamp": op("clamp", "xym", like=op("minimum", [op("maximum", "yx"), "m"])),
     "collective_broadcast": op("collective_broadcast", "x", attributes=GROUPS, like=SAME),
     "collective_permute": op(
         "collective_permute",
@@ -366,11 +359,8 @@ def module(case, dtypes):
         )
         names = [f"%{name}{k}" for name in PARAMETERS]
         parameters += [f"{name}: {type_}" for name, type_ in zip(names, own, strict=True)]
-        lines.append(
-
-                f"%r{k}:{len(results)} = call @case_{k}({', '.join(names)}) : ({', '.join(own)}) -> ({', " "'.join(results)})"
-
-        )
+        call = f"call @case_{k}({', '.join(names)}) : ({', '.join(own)}) -> ({', '.join(results)})"
+        lines.append(f"%r{k}:{len(results)} = {call}")
         values += [f"%r{k}#{j}" for j in range(len(results))]
         types += results
     main = f"func.func public @main({', '.join(parameters)}) -> ({', '.join(types)}) {{"
