@@ -68,11 +68,13 @@ class Taint:
         self.overlays = overlays(kernel)
         suspects = (x for x in all_accesses(kernel.body) if not x.writes and x.buffer in unwritten)
         self.reads: list[Access] = list(dict.fromkeys(suspects))
-        self.starts = [1]  # each of these reads has a code for each element of its buffer
+        # Each of these reads has a code for each element of its buffer. Codes count down, so that the
+        # worst of several taints is the one that was read first.
+        self.starts = [0]
         for read in self.reads:
             self.starts.append(self.starts[-1] + read.buffer.size)
-        self.first_code = dict(zip(self.reads, self.starts, strict=False))
-        self.dtype = I32 if self.starts[-1] <= I32.limits[1] else I64
+        self.first_code = {x: self.starts[-1] - start for x, start in zip(self.reads, self.starts, strict=False)}
+        self.dtype = I32 if self.starts[-1] < I32.limits[1] else I64
         self.sound = const(0, self.dtype)
         reached = _reached(kernel, unwritten)
         self.shadows = {
@@ -101,12 +103,12 @@ class Taint:
         code = self.first_code.get(read)
         if read.buffer in self.shadows:
             shadow = inputs(read.over(self.shadows[read.buffer]))
-            taint = shadow if code is None else select(shadow < 0, code - 1 - shadow, shadow)
+            taint = shadow if code is None else select(shadow < 0, code + 1 + shadow, shadow)
             return select(read.when, taint, 0)
         if code is None:
             return self.sound
         is_blank = self.is_blank(read, inputs) & read.happens(inputs)
-        return select(is_blank, (read.position(inputs) + code).to(self.dtype), 0)
+        return select(is_blank, (code - read.position(inputs)).to(self.dtype), 0)
 
     def _of(self, roots: Sequence[Expr], arguments: Sequence[Expr] = ()) -> list[Expr]:
         """`arguments` has the taint of each `arg`. A value that is selected away passes nothing on."""
@@ -245,9 +247,10 @@ class Taint:
         inputs: Inputs | None = None,
     ) -> list[Instruction]:
         def explain(scene: Scene, values: Sequence[int]) -> str:
-            number = bisect.bisect_right(self.starts, values[0]) - 1
+            place = self.starts[-1] - values[0]
+            number = bisect.bisect_right(self.starts, place) - 1
             read = self.reads[number]
-            element = f"{read.buffer.name}[{values[0] - self.starts[number]}]"
+            element = f"{read.buffer.name}[{place - self.starts[number]}]"
             return scene.report(
                 f"use of uninitialised {element}",
                 scene.line(f"{element} is read before anything is written to it,", read.origin),
