@@ -22,7 +22,8 @@ from xpujax.runtime.native.host import Host, host
 from xpujax.runtime.native.kernel import ENTRY, translate
 from xpujax.runtime.native.routines import is_routine, write_routine
 
-_KEPT_KERNELS = 2048  # beyond those that live executables hold
+_KEPT_KERNELS = 128  # beyond those that live executables hold; each takes about 50 KB
+_LIBRARIES_PER_LINKER = 64
 _lock = threading.RLock()
 _library_numbers = itertools.count()
 
@@ -50,11 +51,10 @@ def _backend(target: Host) -> tuple[Any, Any]:
     return machine, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0))
 
 
-@functools.cache
-def _linker() -> Any:
-    linker = llvm.create_lljit_compiler(_target_machine(host()), suppress_errors=True)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))  # worker threads may still be in its code at exit
-    return linker
+@functools.lru_cache(1)
+def _linker(generation: int) -> Any:
+    """LLVM keeps a record of each unloaded library until its linker goes, with the last of its libraries."""
+    return llvm.create_lljit_compiler(_target_machine(host()), suppress_errors=True)
 
 
 def compile_object(text: str, target: Host) -> bytes:
@@ -84,7 +84,8 @@ def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Any
         library.export_symbol(name)
     with _lock:
         try:
-            return library.link(_linker(), f"xpujax{next(_library_numbers)}")
+            number = next(_library_numbers)
+            return library.link(_linker(number // _LIBRARIES_PER_LINKER), f"xpujax{number}")
         except RuntimeError as error:
             raise VerifyError(f"translated code does not link: {error}") from None
 

@@ -10,14 +10,14 @@ from typing import Protocol
 from xpujax.runtime import isa
 from xpujax.runtime.expr import ONE
 from xpujax.runtime.native.host import Host
-from xpujax.runtime.native.ir import Value, i64, register_type
+from xpujax.runtime.native.ir import Value, i64, memory_type, register_type
 from xpujax.runtime.native.nest import Core, scalars, start_of
 from xpujax.runtime.native.routines import host_lanes
 from xpujax.runtime.walk import known_factor
 
-# Micro-kernel shapes, as rows by vectors, for each size of register file. The widest comes first.
-_BLOCKS = {32: ((6, 4), (8, 2), (8, 1)), 16: ((6, 2), (8, 1))}
-_NARROW_PENALTY = 0.08  # a narrower block loads more for each product
+# Micro-kernel shapes, as rows by vectors, for each size of register file.
+_BLOCKS = {32: ((6, 4), (8, 2), (8, 1), (4, 4), (2, 8), (1, 8), (1, 2)), 16: ((6, 2), (8, 1), (2, 4), (1, 8))}
+_CHAINS = 8  # the independent sums that it takes to keep the host's multipliers busy
 _WORTH_PACKING_ROWS = 32  # with fewer rows to share it, packing a panel costs more than it saves
 _L1_WAY_BYTES = 4096
 
@@ -58,11 +58,12 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 def _block_shape(host: Host, lanes: int, rows: int, columns: int) -> tuple[int, int]:
-    def cost(ranked: tuple[int, tuple[int, int]]) -> float:
-        rank, (height, vectors) = ranked
-        return _round_up(rows, height) * _round_up(columns, vectors * lanes) * (1 + _NARROW_PENALTY * rank**2)
+    def cost(block: tuple[int, int]) -> float:
+        height, vectors = block
+        step = max(height * vectors, _CHAINS) + (height + vectors) / 3  # products, and the loads for them
+        return -(-rows // height) * -(-columns // (vectors * lanes)) * step
 
-    return min(enumerate(_BLOCKS[host.vector_registers]), key=cost)[1]
+    return min(_BLOCKS[host.vector_registers], key=cost)
 
 
 def mma(unit: MatrixUnit, step: isa.Mma) -> None:
@@ -100,24 +101,25 @@ def mma(unit: MatrixUnit, step: isa.Mma) -> None:
         left_m, left_k = _Side.even(rows, width if by_rows else 1), _Side.even(depth, 1 if by_rows else width)
 
     right, total = start_of(unit, step.right), start_of(unit, step.total)
+    stored = step.right.buffer.dtype
+    is_ready = stored is dtype and not step.mode and right_k.step <= 2 * panel
     in_place = (
-        step.right.buffer.dtype is dtype
-        and not step.mode
-        and known_factor(counts[1]) % panel == 0
+        known_factor(counts[1]) % panel == 0
         and right_n.is_contiguous(panel)
-        and (rows <= _WORTH_PACKING_ROWS or right_k.step <= 2 * panel)
+        and (is_ready or rows <= _WORTH_PACKING_ROWS)
     )
     with f.loop(n, panel) as column:
         remaining = f.binary("sub", n, column)
         if in_place:
-            source, steps = f.offset(right, element, f.item(f.table(right_n.offsets), column)), right_k
+            first = f.item(f.table(right_n.offsets), column)
+            source, steps = f.offset(right, memory_type(stored), first), right_k
         else:
             source = unit.workspace(_round_up(depth, lanes) * panel * dtype.itemsize)
             steps = _Side.even(depth, panel)
             tables = f.table(right_k.offsets), f.offset(f.table(right_n.offsets), "i64", column)
             f.call(packer(step.right, right_k, right_n), right, *tables, k, remaining, source, i64(panel))
         f.call(
-            f"gemm.{dtype}.{height}.{vectors}",
+            f"gemm.{step.mode or stored if in_place else dtype}.{dtype}.{height}.{vectors}",
             *(left, f.table(left_m.offsets), f.table(left_k.offsets), source, f.table(steps.offsets)),
             *(f.offset(total, element, column), f.table(total_m.offsets), m, remaining, k, resume),
         )

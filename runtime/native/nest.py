@@ -11,9 +11,10 @@ from xpujax.runtime.isa import SKIP, Buffer, Extents, Kernel, Tile
 from xpujax.runtime.native.host import Host
 from xpujax.runtime.native.ir import Function, Value, constant_vector, i64, memory_type, register_type, zeros
 from xpujax.runtime.native.scalars import evaluate
-from xpujax.runtime.walk import known_factor
+from xpujax.runtime.walk import known_factor, postorder
 
 WIDTH = 16
+_LONGEST_BODY = 400  # operations
 _WORTH_UNROLLING = 1 << 19  # elements; in a smaller launch, compiling longer code costs more than it saves
 
 
@@ -47,15 +48,18 @@ def vector_dimension(shape: Extents) -> int | None:
     return next((d for d in reversed(range(len(shape))) if shape[d].hi > 1), None)
 
 
-def unrolled_width(core: Core, shape: Extents) -> int | None:
+def unrolled_width(core: Core, shape: Extents, values: Sequence[Expr]) -> int | None:
     """Several host vectors at once, whose chains of dependent operations then overlap."""
     last = vector_dimension(shape)
     if last is None or max((param.size for param in core.kernel.params), default=0) < _WORTH_UNROLLING:
         return None
-    widths = (vectors * core.host.vector_bytes // 4 for vectors in (4, 2))
-    return next(
-        (n for n in widths if n > WIDTH and (shape[last].hi >= 8 * n or shape[last].hi % n == 0)), None
+    parts = postorder(values)
+    roundings = sum(x.dtype.is_narrow_float for x in parts if x.args)  # each lengthens the chain fourfold
+    length, most = shape[last].hi, 8 if roundings > 4 else 4
+    widths = (
+        n * core.host.vector_bytes // 4 for n in (8, 4, 2) if n <= most and n * len(parts) <= _LONGEST_BODY
     )
+    return next((n for n in widths if n > WIDTH and (length >= 8 * n or length % n == 0)), None)
 
 
 class Nest:

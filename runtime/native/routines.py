@@ -1,6 +1,6 @@
 """Native routines that all kernels share: transposes, GEMM packing and the GEMM micro-kernel.
 
-A routine's name holds its parameters (`gemm.f32.6.4`), and it is written when first called for. Matrices
+A routine's name holds its parameters (`transpose.4`), and it is written when first called for. Matrices
 are addressed through tables: element (i, j) lies at `rows[i] + columns[j]`, which covers any tile.
 """
 
@@ -68,6 +68,20 @@ def _transpose(name: str, host: Host, itemsize: str) -> Function:
     return f
 
 
+class _Reader:
+    """Loads a vector of an operand, in the type that products are summed in."""
+
+    def __init__(self, f: Function, host: Host, source_type: str, computed: DType) -> None:
+        self.f, self.stored = f, F32 if source_type == "tf32" else named(source_type)
+        self.value = (cut_to_tf32(arg(0, F32)) if source_type == "tf32" else arg(0, self.stored)).to(computed)
+        self.element, self.lanes = memory_type(self.stored), host_lanes(host, computed)
+
+    def __call__(self, pointer: Value, mask: Value | None = None) -> Value:
+        f = self.f
+        raw = f.cast("trunc", f.load(pointer, self.element, self.lanes, mask), register_type(self.stored))
+        return evaluate(f, [self.value], lambda _: raw)[0]
+
+
 def _pack(name: str, host: Host, layout: str, source_type: str, target_type: str) -> Function:
     """`target[i * width + j] = source[rows[i] + columns[j]]`, converted, and padded out to `width`.
 
@@ -78,13 +92,8 @@ def _pack(name: str, host: Host, layout: str, source_type: str, target_type: str
         name, source="ptr", rows="ptr", columns="ptr", height="i64", count="i64", target="ptr", width="i64"
     )
     source, rows, columns, height, count, target, width = f.params.values()
-    stored, computed = F32 if source_type == "tf32" else named(source_type), named(target_type)
-    operand = cut_to_tf32(arg(0, F32)) if source_type == "tf32" else arg(0, stored)
-    element, lanes = memory_type(stored), host_lanes(host, computed)
-
-    def read(pointer: Value, mask: Value | None) -> Value:
-        raw = f.cast("trunc", f.load(pointer, element, lanes, mask), register_type(stored))
-        return evaluate(f, [operand.to(computed)], lambda _: raw)[0]
+    read = _Reader(f, host, source_type, named(target_type))
+    element, lanes = read.element, read.lanes
 
     def write(value: Value, row: Value, column: Value) -> None:
         f.store(value, f.offset(target, value.element, f.add(f.mul(row, width), column)))
@@ -115,7 +124,7 @@ def _pack(name: str, host: Host, layout: str, source_type: str, target_type: str
     return f
 
 
-def _gemm(name: str, host: Host, type_name: str, height: str, vectors: str) -> Function:
+def _gemm(name: str, host: Host, right_type: str, type_name: str, height: str, vectors: str) -> Function:
     """Multiplies all of `left` by one panel of `right`, `height` rows by `vectors` registers at a time."""
     f = Function(
         name,
@@ -134,6 +143,7 @@ def _gemm(name: str, host: Host, type_name: str, height: str, vectors: str) -> F
     left, left_rows, left_steps, right, right_steps, total, total_rows, m, n, k, resume = f.params.values()
     dtype = named(type_name)
     element, lanes = register_type(dtype), host_lanes(host, dtype)
+    read = _Reader(f, host, right_type, dtype)
     columns = [v * lanes for v in range(int(vectors))]
     masks = [f.first_lanes(f.add(n, -column), lanes) for column in columns]
     with f.loop(m, int(height)) as first:
@@ -153,8 +163,8 @@ def _gemm(name: str, host: Host, type_name: str, height: str, vectors: str) -> F
             for slot, place, mask in places():
                 f.store(f.load(place, element, lanes, mask), slot)
         with f.loop(k) as step:
-            panel = f.offset(right, element, f.item(right_steps, step))
-            factors = [f.load(f.offset(panel, element, column), element, lanes) for column in columns]
+            panel = f.offset(right, read.element, f.item(right_steps, step))
+            factors = [read(f.offset(panel, read.element, column)) for column in columns]
             along = f.item(left_steps, step)
             for line, slots in zip(lines, sums, strict=True):
                 scale = f.splat(f.load(f.offset(line, element, along), element), lanes)

@@ -42,7 +42,7 @@ def dma(core: Core, step: isa.Dma) -> None:
 
 
 def map_(core: Core, step: isa.Map) -> None:
-    nest = Nest(core, step.shape, step.inputs + step.outputs, unrolled_width(core, step.shape))
+    nest = Nest(core, step.shape, step.inputs + step.outputs, unrolled_width(core, step.shape, step.values))
     with nest.loops(nest.dimensions):
         for tile, value in zip(step.outputs, nest.evaluate(step.values, step.inputs), strict=True):
             nest.store(tile, value)
@@ -55,7 +55,7 @@ class _Fold:
         self.step, self.f = step, core.f
         last = vector_dimension(step.shape)
         self.across_lanes = last in step.dimensions and step.lanes > 1
-        width = step.lanes if last in step.dimensions else unrolled_width(core, step.shape)
+        width = step.lanes if last in step.dimensions else unrolled_width(core, step.shape, step.values)
         self.nest = Nest(core, step.shape, step.inputs + isa.writes(step), width)
         self.resume = None if step.resume is FALSE else scalars(core, [step.resume])[0]
 
