@@ -34,10 +34,12 @@ __all__ = [
     "OutOfMemoryError",
     "SanitizerError",
     "XpuError",
+    "compare",
     "from_stablehlo",
     "get_debug_level",
     "io",
     "jit",
+    "ops",
     "options",
     "profile",
     "set_debug_level",
@@ -45,7 +47,8 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from xpujax import io
+    from xpujax import io, ops
+    from xpujax.comparison import compare
     from xpujax.jitted import jit
     from xpujax.runtime.errors import CompileError, FormatError, OutOfMemoryError, SanitizerError, XpuError
     from xpujax.runtime.options import get_debug_level, options, set_debug_level

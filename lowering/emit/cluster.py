@@ -26,7 +26,8 @@ _SMALLEST_SHARE = 1024  # elements; a core's transfers cost more than its work o
 _TRANSPOSE_EDGE = 32
 _ROWS_AT_ONCE = 2  # in a reduction down columns
 _CHAINS = 4  # vectors of partial totals, so that a fold does not wait for each addition to finish
-_LIGHT_FOLD = 12  # subexpressions; a heavier fold has other work to do meanwhile
+_LIGHT_FOLD = 12  # subexpressions; a heavier fold is worth the longer code only if it is large
+_LARGE_FOLD = 1 << 19  # elements
 
 
 def emit_cluster(fusion: ops.Fusion, params: Sequence[Buffer], chip: Chip) -> tuple[isa.Kernel, str]:
@@ -140,9 +141,9 @@ class _Emitter:
             fixed, step = footprint(needs, sizes | {a: 0}), footprint(needs, sizes | {a: 1})
             if step > fixed:
                 most = min(most, (capacity - fixed) // (step - fixed))
-            sizes[a] = max(
-                sizes[a], even_size(extents[a], max(most, 1), lanes if a in (self.vector, self.across) else 1)
-            )
+            multiple = lanes if a in (self.vector, self.across) else 1
+            multiple *= _CHAINS if a == self.vector and most >= 4 * _CHAINS * lanes else 1
+            sizes[a] = max(sizes[a], even_size(extents[a], max(most, 1), multiple))
 
         in_order = any(fold.kind != "reduce" for fold in self.fusion.folds)
         if self.across is not None and not in_order:
@@ -230,7 +231,8 @@ class _Emitter:
             lanes = min(self.chip.lanes, 1 << (length - 1).bit_length())
             parts = postorder([*exprs, *combine])
             is_light = len(parts) <= _LIGHT_FOLD and not any(map(is_costly, parts))
-            if folds[0].kind == "reduce" and is_light and length >= 4 * _CHAINS * lanes:
+            is_large = math.prod(self.extents) >= _LARGE_FOLD and len(parts) <= 4 * _LIGHT_FOLD
+            if folds[0].kind == "reduce" and (is_light or is_large) and length >= 4 * _CHAINS * lanes:
                 lanes *= _CHAINS
         fields = (
             *(writer.shape(self.spans.all), inputs, tuple(totals.values())),

@@ -41,3 +41,15 @@ class Spans:
                 is_everywhere = expr.op in ("folded", "old")
                 known[expr] = self.all if is_everywhere else frozenset().union(*[known[x] for x in expr.args])
         return frozenset().union(*[known[root] for root in roots])
+
+
+def clamped_term(offset: Expr, axis: int, spans: Spans) -> tuple[Expr, int, int] | None:
+    """If `offset` varies along the axis only as `stride * clamp(axis + shift)`: the clamp and those two."""
+    varying = [(atom, stride) for atom, stride in terms(offset)[0].items() if axis in spans(atom)]
+    if len(varying) != 1 or varying[0][0].op not in ("min", "max"):
+        return None
+    inside = varying[0][0]
+    while inside.op in ("min", "max") and any(x.is_const for x in inside.args):
+        inside = inside.args[inside.args[0].is_const]
+    weights, shift = terms(inside)
+    return (*varying[0], shift) if [(x.op, w) for x, w in weights.items()] == [("var", 1)] else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from xpujax.lowering import ops
 from xpujax.lowering.emit.local_memory import share_storage
 from xpujax.lowering.emit.shared_memory import Sharing
-from xpujax.lowering.emit.spans import Span, Spans, axis_number
+from xpujax.lowering.emit.spans import Span, Spans, axis_number, clamped_term
 from xpujax.runtime import isa
 from xpujax.runtime.dtypes import INDEX, DType
 from xpujax.runtime.expr import (
@@ -20,6 +21,7 @@ from xpujax.runtime.expr import (
     ZERO,
     Expr,
     arg,
+    clamp,
     const,
     counter,
     is_costly,
@@ -92,18 +94,49 @@ class TileWriter:
                 continue
             if load.op == "old":
                 write = self.fusion.writes[load.attr]
-                far = self.far_tile(self.outputs[load.attr], write.offset, write.valid)
+                pieces = [(ZERO, None, self.far_tile(self.outputs[load.attr], write.offset, write.valid))]
             else:
-                param = self.params[load.attr]
-                far = self.rows.get(load) or self.far_tile(self.mirrors.get(param, param), load.args[0])
-            if load not in self.ready:
-                transfers.append((load, far))
-        for load, far in transfers:
+                pieces = self._pieces(load)
+            transfers.append((load, pieces))
+        for load, pieces in transfers:
             if load not in self.ready:
                 self.fetches.update([load] if load.op == "load" else [])
-                self.ready[load] = self.new_tile("x", load.dtype, self.spans(load))
-                self.body.append(isa.Dma(self.shape(self.spans(load)), self.ready[load], far))
+                self.ready[load] = tile = self.new_tile("x", load.dtype, self.spans(load))
+                shape = self.shape(self.spans(load))
+                for start, length, far in pieces:
+                    part = shape if length is None else (*shape[:-1], length)
+                    self.body.append(isa.Dma(part, dataclasses.replace(tile, offset=start), far))
         self.fence()
+
+    def _pieces(self, load: Expr) -> list[tuple[Expr, Expr | None, Tile]]:
+        """The transfers that bring in a load: where each starts in a row, its length, and its source.
+
+        Padding and concatenation clamp their coordinate. That needs no index tile: a row is then one
+        run, with the element at either end of it broadcast.
+        """
+        if load in self.rows:
+            return [(ZERO, None, self.rows[load])]
+        param, offset, a = self.params[load.attr], load.args[0], next(reversed(self.sizes), None)
+        param = self.mirrors.get(param, param)
+        clamped = None if a is None else clamped_term(offset, a, self.spans)
+        if a is None or clamped is None:
+            return [(ZERO, None, self.far_tile(param, offset))]
+        atom, stride, shift = clamped
+        far, position = self.far_tile(param, offset - atom * stride), self.starts[a] + shift
+        if self.sizes[a] == 1:
+            at = clamp(position, atom.lo, atom.hi)
+            return [(ZERO, None, dataclasses.replace(far, offset=far.offset + at * stride))]
+        before, through = (clamp(edge - position, 0, self.extents[a]) for edge in (atom.lo, atom.hi + 1))
+        stretches = [
+            (ZERO, before, const(atom.lo), 0),
+            (before, through, position + before, stride),
+            (through, self.extents[a], const(atom.hi), 0),
+        ]
+        return [
+            (start, length, Tile(param, far.offset + at * stride, (*far.strides[:-1], step), far.index))
+            for start, end, at, step in stretches
+            if (length := clamp(end - start, 0, self.sizes[a])).hi > 0
+        ]
 
     def keep_rows(self) -> None:
         for load, buffer in self.sharing.rows:
@@ -243,5 +276,9 @@ def even_size(extent: int, most: int, multiple: int = 1) -> int:
         return extent
     if most < multiple:
         multiple = 1
+    if multiple > 1:
+        exact = (n for n in range(most // multiple * multiple, most // 2, -multiple) if extent % n == 0)
+        if size := next(exact, None):
+            return size
     tiles = -(-extent // (most // multiple * multiple))
     return -(-extent // (tiles * multiple)) * multiple

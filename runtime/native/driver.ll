@@ -79,7 +79,8 @@ done:
 }
 
 define internal void @run_cluster(ptr %function, ptr %run, ptr %operands, i64 %cluster, i64 %thread) nounwind {
-  %stop = call i64 @poll_run(ptr %run)
+  %stop.at = getelementptr i64, ptr %run, i64 $STOP
+  %stop = load atomic i64, ptr %stop.at monotonic, align 8
   %running = icmp eq i64 %stop, 0
   br i1 %running, label %call, label %done
 call:
@@ -223,6 +224,7 @@ rouse:
   call i32 @pthread_cond_broadcast(ptr getelementptr (%Pool, ptr @pool, i64 0, i32 11))
   br label %work
 work:
+  call i64 @poll_run(ptr %run)
   %helped = call i1 @help(i64 0)
   br i1 %helped, label %work, label %join
 join:
@@ -300,6 +302,10 @@ kernel:
   %sound = icmp eq i64 %stop, 0
   br i1 %sound, label %advance, label %leave
 jump:
+  %phase = and i64 %visited, 7 ; reading the clock costs more than a small launch does
+  %due = icmp eq i64 %phase, 0
+  br i1 %due, label %poll, label %advance
+poll:
   %polled = call i64 @poll_run(ptr %run)
   %running = icmp eq i64 %polled, 0
   br i1 %running, label %advance, label %leave
@@ -334,7 +340,7 @@ skip:
   %choose.next = add i64 %following, %arm
   br label %advance
 advance:
-  %next = phi i64 [%following, %kernel], [%a, %jump], [%repeat.next, %repeat], [%choose.next, %skip]
+  %next = phi i64 [%following, %kernel], [%a, %jump], [%a, %poll], [%repeat.next, %repeat], [%choose.next, %skip]
   %fewer = sub i64 %left, 1
   br label %fetch
 leave:

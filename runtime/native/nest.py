@@ -14,6 +14,7 @@ from xpujax.runtime.native.scalars import evaluate
 from xpujax.runtime.walk import known_factor, postorder
 
 WIDTH = 16
+_SHORT_STRIDE = 4
 _LONGEST_BODY = 400  # operations
 _WORTH_UNROLLING = 1 << 19  # elements; in a smaller launch, compiling longer code costs more than it saves
 
@@ -104,6 +105,10 @@ class Nest:
     def load(self, tile: Tile) -> Value:
         f, dtype = self.f, tile.buffer.dtype
         element = memory_type(dtype)
+        if window := self._window(tile):
+            start, places, used = window
+            whole = f.load(start, element, used.width, used)
+            return f.cast("trunc", f.shuffle(whole, whole, places), register_type(dtype))
         pointer, width, mask, wanted = self._locate(tile)
         if wanted:
             slot = f.slot(element, width, zeros(element, width))
@@ -134,11 +139,36 @@ class Nest:
 
     def store(self, tile: Tile, value: Value) -> None:
         f = self.f
-        pointer, width, mask, wanted = self._locate(tile)
+        value = f.cast("zext", value, memory_type(tile.buffer.dtype))
+        if window := self._window(tile):
+            start, places, mask = window
+            f.store(self._spread(f.splat(value, self.width), places, mask.width), start, mask)
+            return
+        pointer, width, lanes, wanted = self._locate(tile)
         if value.width > width:  # all lanes land on one element, and the last one wins
-            pointer, width, mask = f.splat(pointer, value.width), value.width, self.mask
+            pointer, width, lanes = f.splat(pointer, value.width), value.width, self.mask
         with f.when(wanted):
-            f.store(f.splat(f.cast("zext", value, memory_type(tile.buffer.dtype)), width), pointer, mask)
+            f.store(f.splat(value, width), pointer, lanes)
+
+    def _stride(self, tile: Tile) -> int:
+        return tile.strides[self.vector] if self.vector is not None and self.vector in self.positions else 0
+
+    def _window(self, tile: Tile) -> tuple[Value, list[int], Value] | None:
+        """For a short stride, which a shuffle serves faster than a gather: the start of the memory that
+        the lanes span, each lane's place there, and the mask of those places."""
+        f, stride = self.f, self._stride(tile)
+        if tile.index or stride in (0, 1) or abs(stride) > _SHORT_STRIDE:
+            return None
+        lowest = min(0, stride * (self.width - 1))
+        places = [k * stride - lowest for k in range(self.width)]
+        lanes = self.mask or f.splat(Value("true", "i1"), self.width)
+        start = f.offset(self.address(tile), memory_type(tile.buffer.dtype), lowest)
+        return start, places, self._spread(lanes, places, self.width * abs(stride))
+
+    def _spread(self, vector: Value, places: Sequence[int], width: int) -> Value:
+        """Puts each lane at its place in a wider vector of zeros."""
+        lanes = {place: k for k, place in enumerate(places)}
+        return self.f.shuffle(vector, zeros(*vector[1:]), (lanes.get(k, vector.width) for k in range(width)))
 
     def address(self, tile: Tile) -> Value:
         """Where the current position's first lane lies, before any index is added."""
@@ -154,7 +184,7 @@ class Nest:
     def _locate(self, tile: Tile) -> tuple[Value, int, Value | None, Value | None]:
         """The address or addresses, the lanes, their mask, and whether to touch memory at all."""
         f, element = self.f, memory_type(tile.buffer.dtype)
-        stride = tile.strides[self.vector] if self.vector in self.positions and self.vector is not None else 0
+        stride = self._stride(tile)
         pointer, mask, wanted = self.address(tile), self.mask, None
         index = self.load(tile.index) if tile.index else i64(0)
         if tile.may_skip:

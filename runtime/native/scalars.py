@@ -18,16 +18,21 @@ _INSTRUCTIONS = {
     **{op: (f"f{op}", op, op) for op in ("add", "sub", "mul")},
     **{op: (f"f{op}", f"s{op}", f"u{op}") for op in ("div", "rem")},
     **{op: ("", op, op) for op in ("and", "or", "xor", "shl")},
-    "shr": ("", "lshr", "lshr"), "sar": ("", "ashr", "ashr"),
+    "shr": ("", "lshr", "lshr"),
+    "sar": ("", "ashr", "ashr"),
 }
 _PREDICATES = {
     **{op: (f"o{op}", f"s{op}", f"u{op}") for op in COMPARISONS},
-    "eq": ("oeq", "eq", "eq"), "ne": ("une", "ne", "ne"),
+    "eq": ("oeq", "eq", "eq"),
+    "ne": ("une", "ne", "ne"),
 }
 _INTRINSICS = {
     **{op: (op, "", "") for op in ("floor", "ceil", "round", "roundeven", "sqrt", "fma", "copysign")},
-    "min": ("minimum", "smin", "umin"), "max": ("maximum", "smax", "umax"), "abs": ("fabs", "abs", ""),
-    "popcnt": ("", "ctpop", "ctpop"), "clz": ("", "ctlz", "ctlz"),
+    "min": ("minimum", "smin", "umin"),
+    "max": ("maximum", "smax", "umax"),
+    "abs": ("fabs", "abs", ""),
+    "popcnt": ("", "ctpop", "ctpop"),
+    "clz": ("", "ctlz", "ctlz"),
 }
 
 
@@ -92,7 +97,12 @@ def _operation(f: Function, expr: Expr, args: list[Value]) -> Value:
         case "convert":
             return f.cast(_conversion(source, expr.dtype), x, register_type(expr.dtype))
     if op.startswith("libm."):
-        return _by_lane(f, op.removeprefix("libm."), args)
+        name = op.removeprefix("libm.")
+        if expr.args[-1].dtype is not BOOL:
+            return _by_lane(f, name, args)
+        *args, needed = args
+        unused = zeros("double", max(x.width for x in args))
+        return f.either(f.every(f.binary("xor", needed, -1)), lambda: unused, lambda: _by_lane(f, name, args))
     raise NotImplementedError(f"no translation for {op} on {source}")
 
 
