@@ -11,6 +11,7 @@ from tests.runtime.cost.instrumented import measured
 from xpujax.runtime import isa
 from xpujax.runtime.chip import load_chip
 from xpujax.runtime.cost.counts import COSTLY_CYCLES, count
+from xpujax.runtime.cost.estimate import kernel_seconds
 from xpujax.runtime.dtypes import BF16, F32, I8, I32, INDEX, U8
 from xpujax.runtime.expr import ONE, ZERO, apply, arg, clamp, const, counter, maximum, minimum, select, var
 from xpujax.runtime.isa import Buffer, Space, Tile
@@ -159,3 +160,26 @@ def test_vector_work_goes_by_dtype_and_is_padded(dtype, vectors):
     counts = count(kernel(step, clusters=1, cores=1), CHIP)
     assert counts.total("vector_flops") == 2 * 66
     assert counts.total("vector_cycles") == 2 * vectors * (COSTLY_CYCLES + 1)
+
+
+def seconds(*body, **grid):
+    return kernel_seconds(kernel(*body, **grid), CHIP) - CHIP.launch_seconds
+
+
+def test_many_small_transfers_are_slow():
+    small, large = (isa.For(i, ZERO, const(6400 // size), (fetch(const(size)),)) for size in (16, 64))
+    assert seconds(small) == pytest.approx(400 * CHIP.dma_latency_seconds) == 4 * seconds(large)
+
+
+def test_the_busiest_core_decides():
+    work = counter("work", 150)
+    shared_out = seconds(isa.Spread((work,), (fetch(),)))
+    on_one_core = seconds(isa.If(CORE.eq(0) & CLUSTER.eq(0), (isa.For(i, ZERO, const(150), (fetch(),)),)))
+    assert on_one_core == pytest.approx(15 * shared_out)
+
+
+def test_a_clusters_cores_share_its_bandwidth():
+    size = 2048
+    near, shared = (Buffer(space.value, space, F32, size) for space in (Space.LOCAL, Space.SHARED))
+    copy = isa.Dma((const(size),), Tile(near, ZERO, (1,)), Tile(shared, ZERO, (1,)))
+    assert seconds(copy, clusters=8, cores=64) == pytest.approx(64 * 4 * size / CHIP.shared.bandwidth)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from jax.extend import core
 from jax.interpreters import mlir
-from jax.test_util import check_grads
 
 import xpujax
 from xpujax import ops
@@ -135,7 +134,18 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_derivatives_agree_with_differences(name):
-    check_grads(jax.jit(FUNCTIONS[name]), (SPACED,), order=2, eps=1e-2)
+    function = lambda x: jnp.sin(FUNCTIONS[name](x)).sum()  # noqa: E731
+    steps = 1e-2 * np.eye(6, dtype=np.float32).reshape(6, 2, 3)
+
+    @jax.jit
+    def derivatives(x):
+        above, below = (jax.vmap(jax.value_and_grad(function))(x + sign * steps) for sign in (1, -1))
+        differences = [(a - b) / 2e-2 for a, b in zip(above, below, strict=True)]
+        return (jax.jacfwd(function)(x), jax.jacrev(jax.grad(function))(x)), differences
+
+    for exact, estimate in zip(*derivatives(SPACED), strict=True):
+        assert np.any(exact)
+        np.testing.assert_allclose(exact.reshape(estimate.shape), estimate, rtol=1e-2, atol=1e-2)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
