@@ -41,13 +41,18 @@ class _Matcher(difflib.SequenceMatcher[str]):
 
     def get_matching_blocks(self) -> list[difflib.Match]:
         old, new, blocks = self._old, self._new, []
+        remaining = iter(old)
+        only_removes = all(line in remaining for line in new)
         i = j = 0
-        while found := self._nearest_pair(i, j):
+        while found := self._next_kept(i, j) if only_removes else self._nearest_pair(i, j):
             i, j = found
             while i < len(old) and j < len(new) and old[i] == new[j]:
                 i, j = i + 1, j + 1
             blocks.append(difflib.Match(*found, i - found[0]))
         return [*blocks, difflib.Match(len(old), len(new), 0)]
+
+    def _next_kept(self, i: int, j: int) -> tuple[int, int] | None:
+        return (self._old.index(self._new[j], i), j) if j < len(self._new) else None
 
     def _nearest_pair(self, i: int, j: int) -> tuple[int, int] | None:
         seen_old: dict[str, int] = {}

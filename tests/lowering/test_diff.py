@@ -13,6 +13,13 @@ def test_renumbering_is_no_change():
     assert diff_text("%1 = a", "%2 = a", "pass") == ""
 
 
+def test_a_pass_that_only_removes_adds_nothing():
+    assert [line for line in diff_lines(list("abxxxcb"), list("acb")) if line[0] in "+-"] == [
+        "-b",
+        *["-x"] * 3,
+    ]
+
+
 def test_applying_a_diff_gives_the_new_text():
     generator = random.Random(0)
     for _ in range(300):

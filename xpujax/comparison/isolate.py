@@ -75,7 +75,9 @@ class Excerpt:
         known: dict[History, Tracked] = {x: Tracked.given(x.value, None, x.is_literal) for x in self.given}
         for position, op in enumerate(self.ops):
             # The index of a platform's own branch is meant to differ.
-            is_suspect = len(self.ops) - position <= _MOST_SUSPECTS and op.eqn.primitive.name != "platform_index"
+            is_suspect = (
+                len(self.ops) - position <= _MOST_SUSPECTS and op.eqn.primitive.name != "platform_index"
+            )
             for k, result in enumerate(apply(op.eqn, [known[x] for x in op.inputs], op.caller)):
                 known[op, k] = Tracked.given(result.value) if alone else result
                 if is_suspect and isinstance(result.value, np.ndarray):

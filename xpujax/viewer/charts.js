@@ -172,6 +172,9 @@ class Timeline extends Chart {
       pen.fillStyle = this.color(kernel ? familyOf(kernel.bound) : "launch");
       pen.fillRect(left, top, width, this.laneHeight - 4);
       pen.globalAlpha = 1;
+      if (selection.kernels.has(kernel?.number)) {
+        Object.assign(pen, { fillStyle: this.color("mark") }).fillRect(left, top + this.laneHeight - 3, Math.max(width, 2), 3);
+      }
       if (width < 50) continue;
       const middle = top + this.laneHeight / 2 - 2;
       this.clipped(left, top, width - 3, this.laneHeight, () => this.label(name, left + 4, middle, "left", opacity < 1 ? "text" : "pane"));

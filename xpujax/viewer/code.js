@@ -111,8 +111,8 @@ class IrPane {
     drawTabs(byId("stages"), Object.keys(stages), !this.pass && this.stage, (stage) => this.open({ stage, pass: null }));
     const options = passes.map(({ name, added, removed, seconds, diff }) => {
       const change = diff ? `+${added} −${removed}` : "no change";
-      const option = new Option(`${name}: ${change}, ${formatSeconds(seconds)}`, name, false, name === this.pass);
-      return Object.assign(option, { disabled: !diff });
+      const option = new Option(`${name}: ${change}`, name, false, name === this.pass);
+      return Object.assign(option, { disabled: !diff, title: `${formatSeconds(seconds)} of compile time` });
     });
     byId("pass").replaceChildren(new Option("Diff of a pass", ""), ...options);
     byId("pass").classList.toggle("current", Boolean(this.pass));

@@ -33,6 +33,7 @@ function drawLegend() {
     entry.style.cursor = "pointer";
     return clickable(entry, () => selectKernels(members.map((kernel) => kernel.number)));
   });
+  if (programs.some(({ runs }) => runs > 1)) byId("timeline-title").append(" of one run each");
   if (kernels.length) byId("legend").append("bound by", ...entries);
 }
 

@@ -8,8 +8,8 @@ class KernelPane {
     const figure = (title, width, key, format) => ({ title, width, key, figure: true, cell: (k) => format(key(k), k) });
     const columns = [
       { ...figure("#", "34px", (k) => k.number, (number) => span("faint", number)), rising: true },
-      { title: "kernel", width: "minmax(90px, 3fr)", key: (k) => k.name, cell: (k) => span("name", k.name) },
-      { title: "line", width: "minmax(60px, 1.8fr)", key: (k) => lineName(k.stack[0]), cell: (k) => placeCell(k.stack[0]) },
+      { title: "kernel", width: "minmax(130px, 3fr)", key: (k) => k.name, cell: (k) => span("name", k.name) },
+      { title: "line", width: "minmax(70px, 1.6fr)", key: (k) => lineName(k.stack[0]), cell: (k) => placeCell(k.stack[0]) },
       figure("runs", "40px", (k) => k.launches, (count) => count.toLocaleString("en")),
       figure("time", "58px", (k) => k.seconds, formatSeconds),
       figure("share", "56px", (k) => k.seconds, (seconds, k) =>

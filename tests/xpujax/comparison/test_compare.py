@@ -105,7 +105,9 @@ def test_a_fault_that_only_the_whole_program_shows_is_laid_on_the_kernel(monkeyp
         return -x
 
     signs = iter([1])
-    plant(monkeypatch, "negate", lambda op: build.elementwise(lambda x: x * 2 * next(signs, -0.5), *op.inputs))
+    plant(
+        monkeypatch, "negate", lambda op: build.elementwise(lambda x: x * 2 * next(signs, -0.5), *op.inputs)
+    )
     first = xpujax.compare(function, normal(4, 4)).first
     assert (first.op, first.source) == (None, line_of(function, "x @ x"))
 
