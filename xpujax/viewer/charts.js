@@ -142,8 +142,14 @@ class Timeline extends Chart {
     this.clipped(LEFT, 0, right - LEFT, this.height, () => {
       this.drawAxis();
       this.drawMemory(inSight);
-      this.drawSpans(inSight.filter((each) => isDimmed(each.kernel)), DIMMED);
-      this.drawSpans(inSight.filter((each) => !isDimmed(each.kernel)), 1);
+      this.drawSpans(
+        inSight.filter((each) => isDimmed(each.kernel)),
+        DIMMED,
+      );
+      this.drawSpans(
+        inSight.filter((each) => !isDimmed(each.kernel)),
+        1,
+      );
     });
   }
 
@@ -151,11 +157,21 @@ class Timeline extends Chart {
     const least = 90 / this.scale;
     const decade = 10 ** Math.floor(Math.log10(least));
     const step = [1, 2, 5, 10].map((factor) => factor * decade).find((size) => size >= least);
-    const [unit, name] = [[1, "s"], [1e-3, "ms"]].find(([size]) => this.start + this.length >= size) ?? [1e-6, "µs"];
+    const [unit, name] = [
+      [1, "s"],
+      [1e-3, "ms"],
+    ].find(([size]) => this.start + this.length >= size) ?? [1e-6, "µs"];
     for (let tick = Math.ceil(this.start / step); tick * step <= this.start + this.length; tick++) {
       const x = Math.round(this.x(tick * step)) + 0.5;
-      this.stroke([[x, 4], [x, this.height - 6]], "edge");
-      if (x < this.width - 60) this.label(`${Number(((tick * step) / unit).toPrecision(12))} ${name}`, x + 4, 10);
+      this.stroke(
+        [
+          [x, 4],
+          [x, this.height - 6],
+        ],
+        "edge",
+      );
+      if (x < this.width - 60)
+        this.label(`${Number(((tick * step) / unit).toPrecision(12))} ${name}`, x + 4, 10);
     }
   }
 
@@ -173,11 +189,18 @@ class Timeline extends Chart {
       pen.fillRect(left, top, width, this.laneHeight - 4);
       pen.globalAlpha = 1;
       if (selection.kernels.has(kernel?.number)) {
-        Object.assign(pen, { fillStyle: this.color("mark") }).fillRect(left, top + this.laneHeight - 3, Math.max(width, 2), 3);
+        Object.assign(pen, { fillStyle: this.color("mark") }).fillRect(
+          left,
+          top + this.laneHeight - 3,
+          Math.max(width, 2),
+          3,
+        );
       }
       if (width < 50) continue;
       const middle = top + this.laneHeight / 2 - 2;
-      this.clipped(left, top, width - 3, this.laneHeight, () => this.label(name, left + 4, middle, "left", opacity < 1 ? "text" : "pane"));
+      this.clipped(left, top, width - 3, this.laneHeight, () =>
+        this.label(name, left + 4, middle, "left", opacity < 1 ? "text" : "pane"),
+      );
     }
   }
 
@@ -186,12 +209,16 @@ class Timeline extends Chart {
     const bottom = this.height - 6;
     const y = (bytes) => bottom - (bytes / (bytesAt(peakSpan) || 1)) * (bottom - this.memoryTop - 14);
     const globalAt = ({ program, step }) => programs[program].global[step];
-    for (const [level, amount] of [["l3", bytesAt], ["global", globalAt]]) {
+    for (const [level, amount] of [
+      ["l3", bytesAt],
+      ["global", globalAt],
+    ]) {
       // Each column of pixels shows its most.
       const columns = new Float64Array(Math.max(this.width, 0));
       for (const each of some) {
         const last = Math.min(Math.ceil(this.x(each.end)), this.width);
-        for (let x = Math.max(Math.floor(this.x(each.start)), 0); x < last; x++) columns[x] = Math.max(columns[x], amount(each));
+        for (let x = Math.max(Math.floor(this.x(each.start)), 0); x < last; x++)
+          columns[x] = Math.max(columns[x], amount(each));
       }
       pen.beginPath();
       columns.forEach((bytes, x) => pen.rect(x, y(bytes), 1, bottom - y(bytes)));
@@ -201,11 +228,25 @@ class Timeline extends Chart {
     pen.globalAlpha = 1;
     const [x, top] = [this.x((peakSpan.start + peakSpan.end) / 2), y(bytesAt(peakSpan))];
     const side = x > this.width - 260 ? -1 : 1;
-    this.stroke([[x, top - 11], [x, bottom]], "text", [2, 2]);
+    this.stroke(
+      [
+        [x, top - 11],
+        [x, bottom],
+      ],
+      "text",
+      [2, 2],
+    );
     this.label(`peak: ${memoryText(peakSpan)}`, x + 5 * side, top - 7, side < 0 ? "right" : "left", "text");
     if (!report.fits) {
       const limit = y(report.capacity_bytes);
-      this.stroke([[0, limit], [this.width, limit]], "bad", [4, 3]);
+      this.stroke(
+        [
+          [0, limit],
+          [this.width, limit],
+        ],
+        "bad",
+        [4, 3],
+      );
       this.label("capacity", Timeline.LEFT + 4, limit - 7, "left", "bad");
     }
   }
@@ -217,10 +258,18 @@ class Roofline extends Chart {
     const traffic = (kernel) => kernel.bytes.global + kernel.bytes.l3;
     this.points = kernels
       .filter((kernel) => kernel.flops && traffic(kernel))
-      .map((kernel) => ({ kernel, intensity: kernel.flops / traffic(kernel), rate: kernel.flops / kernel.seconds }));
+      .map((kernel) => ({
+        kernel,
+        intensity: kernel.flops / traffic(kernel),
+        rate: kernel.flops / kernel.seconds,
+      }));
     this.canvas.onclick = ({ offsetX, offsetY }) => {
       const near = this.pointsAt(offsetX, offsetY);
-      if (near.length) selectKernels(near.map((point) => point.kernel.number), this);
+      if (near.length)
+        selectKernels(
+          near.map((point) => point.kernel.number),
+          this,
+        );
     };
   }
 
@@ -245,7 +294,10 @@ class Roofline extends Chart {
     const high = Math.log10(largest(values, (value) => value)) + 0.6;
     const place = (value) => from + ((Math.log10(value) - low) / (high - low)) * (to - from);
     const every = Math.ceil(((high - low) * 26) / Math.max(Math.abs(to - from), 1));
-    const ticks = Array.from({ length: Math.floor((high - low) / every) + 1 }, (_, k) => 10 ** (low + k * every));
+    const ticks = Array.from(
+      { length: Math.floor((high - low) / every) + 1 },
+      (_, k) => 10 ** (low + k * every),
+    );
     return Object.assign(place, { ticks });
   }
 
@@ -253,26 +305,52 @@ class Roofline extends Chart {
     if (!this.points.length) return this.label("No kernel does floating-point work.", 10, 16);
     const [left, right, top, bottom] = [44, this.width - 10, 6, this.height - 20];
     const [rates, bandwidths] = [report.roofs.rates, report.roofs.bandwidths].map(Object.entries);
-    const [fastest, widest] = [rates, bandwidths].map((roofs) => Math.max(...roofs.map(([, amount]) => amount)));
+    const [fastest, widest] = [rates, bandwidths].map((roofs) =>
+      Math.max(...roofs.map(([, amount]) => amount)),
+    );
     const ridges = bandwidths.map(([, bandwidth]) => (2 * fastest) / bandwidth);
     const x = Roofline.scale([...this.points.map((point) => point.intensity), ...ridges, 1], left, right);
     const y = Roofline.scale([...this.points.map((point) => point.rate), fastest], bottom, top);
     for (const tick of x.ticks) {
-      this.stroke([[x(tick), top], [x(tick), bottom]], "hover");
+      this.stroke(
+        [
+          [x(tick), top],
+          [x(tick), bottom],
+        ],
+        "hover",
+      );
       this.label(tick < 1 ? Number(tick.toPrecision(1)) : formatCount(tick), x(tick), bottom + 10, "center");
     }
     for (const tick of y.ticks) {
-      this.stroke([[left, y(tick)], [right, y(tick)]], "hover");
+      this.stroke(
+        [
+          [left, y(tick)],
+          [right, y(tick)],
+        ],
+        "hover",
+      );
       this.label(formatCount(tick), left - 5, y(tick), "right");
     }
     this.clipped(left, 0, right - left, bottom, () => {
       for (const [name, rate] of rates) {
-        this.stroke([[x(rate / widest), y(rate)], [right, y(rate)]], familyOf(name));
+        this.stroke(
+          [
+            [x(rate / widest), y(rate)],
+            [right, y(rate)],
+          ],
+          familyOf(name),
+        );
         this.label(name, right, y(rate) + (rate === fastest ? -7 : 8), "right", familyOf(name));
       }
       for (const [name, bandwidth] of bandwidths) {
         const [least, color] = [x.ticks[0], name.toLowerCase()];
-        this.stroke([[left, y(least * bandwidth)], [x(fastest / bandwidth), y(fastest)]], color);
+        this.stroke(
+          [
+            [left, y(least * bandwidth)],
+            [x(fastest / bandwidth), y(fastest)],
+          ],
+          color,
+        );
         this.label(name, left + 4, y(least * bandwidth) + (bandwidth === widest ? -14 : 7), "left", color);
       }
     });
@@ -288,11 +366,17 @@ class Roofline extends Chart {
       const key = `${Math.round(point.x)} ${Math.round(point.y)} ${isDimmed(point.kernel)}`;
       merged.set(key, { ...point, seconds: (merged.get(key)?.seconds ?? 0) + point.kernel.seconds });
     }
-    for (const { x, y, kernel, seconds } of [...merged.values()].sort((a, b) => isDimmed(b.kernel) - isDimmed(a.kernel))) {
+    for (const { x, y, kernel, seconds } of [...merged.values()].sort(
+      (a, b) => isDimmed(b.kernel) - isDimmed(a.kernel),
+    )) {
       pen.beginPath();
       pen.arc(x, y, 2 + 7 * Math.sqrt(seconds / report.seconds), 0, 2 * Math.PI);
-      Object.assign(pen, { globalAlpha: isDimmed(kernel) ? DIMMED : 0.85, fillStyle: this.color(familyOf(kernel.bound)) }).fill();
-      if (selection.kernels.has(kernel.number)) Object.assign(pen, { strokeStyle: this.color("text") }).stroke();
+      Object.assign(pen, {
+        globalAlpha: isDimmed(kernel) ? DIMMED : 0.85,
+        fillStyle: this.color(familyOf(kernel.bound)),
+      }).fill();
+      if (selection.kernels.has(kernel.number))
+        Object.assign(pen, { strokeStyle: this.color("text") }).stroke();
     }
   }
 }

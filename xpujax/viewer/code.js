@@ -1,7 +1,12 @@
 // The source pane and the IR pane.
 
 const TOKEN_KINDS = Object.keys(report.tokens);
-const TOKEN = new RegExp(Object.values(report.tokens).map((pattern) => `(${pattern})`).join("|"), "g");
+const TOKEN = new RegExp(
+  Object.values(report.tokens)
+    .map((pattern) => `(${pattern})`)
+    .join("|"),
+  "g",
+);
 const LONGEST_ROW = 2000; // characters; a constant can take megabytes
 
 function highlighted(whole) {
@@ -26,7 +31,9 @@ class SourcePane {
     this.list = new List(byId("source"), (index) => this.row(index));
     this.menu = byId("file");
     this.menu.hidden = !files.length;
-    files.forEach((file, k) => this.menu.add(Object.assign(new Option(baseName(file.path), k), { title: file.path })));
+    files.forEach((file, k) =>
+      this.menu.add(Object.assign(new Option(baseName(file.path), k), { title: file.path })),
+    );
     this.menu.onchange = () => this.open(this.menu.selectedIndex);
     this.callers = new Set();
     selectionListeners.push((pane) => this.follow(pane));
@@ -38,7 +45,10 @@ class SourcePane {
     const linked = new Map(places.flatMap(([file, at], line) => (file === number ? [[at, line]] : [])));
     const { text } = files[number];
     const texts = text
-      ? text.replace(/\n$/, "").split("\n").map((row, k) => [k + 1, row])
+      ? text
+          .replace(/\n$/, "")
+          .split("\n")
+          .map((row, k) => [k + 1, row])
       : [...linked.keys()].sort((a, b) => a - b).map((at) => [at, "# the text of this line is not at hand"]);
     this.rows = texts.map(([at, row]) => ({ at, text: row, line: linked.get(at) }));
     this.file = this.menu.selectedIndex = number;
@@ -64,7 +74,9 @@ class SourcePane {
 
   follow(pane) {
     const [line] = selection.lines;
-    this.callers = new Set(selection.line === null ? selectedKernels().flatMap((kernel) => kernel.callers) : []);
+    this.callers = new Set(
+      selection.line === null ? selectedKernels().flatMap((kernel) => kernel.callers) : [],
+    );
     if (pane === this || line === undefined) return this.list.draw();
     if (places[line][0] !== this.file) this.open(places[line][0]);
     this.list.reveal(this.rows.findIndex((row) => row.line === line));
@@ -75,7 +87,14 @@ const DIFF_CLASSES = { "+": "added", "-": "removed", "@": "hunk" };
 
 class IrPane {
   constructor() {
-    Object.assign(this, { program: 0, stage: "fused", pass: null, matches: new Set(), starts: [], current: 0 });
+    Object.assign(this, {
+      program: 0,
+      stage: "fused",
+      pass: null,
+      matches: new Set(),
+      starts: [],
+      current: 0,
+    });
     this.list = new List(byId("ir"), (index) => this.row(index));
     const menu = byId("program");
     programs.forEach(({ name, runs }, k) => menu.add(new Option(runs > 1 ? `${name} × ${runs}` : name, k)));
@@ -108,7 +127,9 @@ class IrPane {
 
   drawBar(stages, passes) {
     byId("program").selectedIndex = this.program;
-    drawTabs(byId("stages"), Object.keys(stages), !this.pass && this.stage, (stage) => this.open({ stage, pass: null }));
+    drawTabs(byId("stages"), Object.keys(stages), !this.pass && this.stage, (stage) =>
+      this.open({ stage, pass: null }),
+    );
     const options = passes.map(({ name, added, removed, seconds, diff }) => {
       const change = diff ? `+${added} −${removed}` : "no change";
       const option = new Option(`${name}: ${change}`, name, false, name === this.pass);
@@ -162,7 +183,8 @@ class IrPane {
 
   follow(pane) {
     const owners = selectedKernels().map((kernel) => kernel.program);
-    if (pane !== this && owners.length && !owners.includes(this.program)) return this.open({ program: owners[0] });
+    if (pane !== this && owners.length && !owners.includes(this.program))
+      return this.open({ program: owners[0] });
     if (!this.listing) return;
     this.match();
     if (pane !== this) this.jump(0);

@@ -4,24 +4,41 @@ function drawHeader(details) {
   const seconds = programs.map(() => 0);
   for (const kernel of kernels) seconds[kernel.program] += kernel.seconds;
   const chief = largest([...programs.keys()], (number) => seconds[number]);
-  const name = (programs[chief]?.name ?? "Nothing") + (programs.length > 1 ? ` and ${programs.length - 1} more` : "");
+  const name =
+    (programs[chief]?.name ?? "Nothing") + (programs.length > 1 ? ` and ${programs.length - 1} more` : "");
   document.title = `${name} on ${report.chip}`;
   byId("title").append(name, element("small", "", ` on ${report.chip}`));
 
   const total = (title, figure, remark = "", className = "") =>
-    element("div", "", element("dt", "", title), element("dd", className, figure, element("small", "", remark)));
+    element(
+      "div",
+      "",
+      element("dt", "", title),
+      element("dd", className, figure, element("small", "", remark)),
+    );
   const capacity = ` of ${formatBytes(report.capacity_bytes)}${report.fits ? "" : ": does not fit"}`;
-  const memory = total("Peak global memory", formatBytes(report.peak_bytes), capacity, report.fits ? "" : "bad");
+  const memory = total(
+    "Peak global memory",
+    formatBytes(report.peak_bytes),
+    capacity,
+    report.fits ? "" : "bad",
+  );
   memory.style.cursor = "pointer";
   byId("totals").append(
     total("Estimated time", formatSeconds(report.seconds)),
     total("Launches", report.launches.toLocaleString("en"), ` of ${counted(kernels.length, "kernel")}`),
-    total("Work", `${formatCount(report.flops)}FLOP`, report.seconds ? ` at ${formatCount(report.flops / report.seconds)}FLOP/s` : ""),
+    total(
+      "Work",
+      `${formatCount(report.flops)}FLOP`,
+      report.seconds ? ` at ${formatCount(report.flops / report.seconds)}FLOP/s` : "",
+    ),
     clickable(memory, () => peakSpan && details.showBuffers(peakSpan)),
     total("Peak L3", formatBytes(report.peak_l3_bytes)),
   );
   if (report.hostSteps.length) {
-    byId("totals").append(clickable(total("Host steps", report.hostSteps.length), () => details.open("Notes")));
+    byId("totals").append(
+      clickable(total("Host steps", report.hostSteps.length), () => details.open("Notes")),
+    );
   }
 }
 

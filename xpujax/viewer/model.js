@@ -6,7 +6,8 @@ const { kernels, programs, places, files } = report;
 const sum = (items, amount) => items.reduce((total, item) => total + amount(item), 0);
 const largest = (items, size) => items.reduce((best, x) => (size(x) > size(best) ? x : best), items[0]);
 const baseName = (path) => path.split(/[\\/]/).pop();
-const lineName = (line) => (places[line] ? `${baseName(files[places[line][0]].path)}:${places[line][1]}` : "");
+const lineName = (line) =>
+  places[line] ? `${baseName(files[places[line][0]].path)}:${places[line][1]}` : "";
 
 // Each bound belongs to a family, which has a colour of the same name.
 const FAMILIES = ["matrix", "vector", "memory", "latency", "launch"];
@@ -52,7 +53,13 @@ function select(numbers, lines, line, pane) {
   for (const listener of selectionListeners) listener(pane);
 }
 const selectLine = (line, pane) => select(lineKernels[line], [line], line, pane);
-const selectKernels = (numbers, pane) => select(numbers, numbers.flatMap((k) => kernels[k].lines), null, pane);
+const selectKernels = (numbers, pane) =>
+  select(
+    numbers,
+    numbers.flatMap((k) => kernels[k].lines),
+    null,
+    pane,
+  );
 const selectedKernels = () => [...selection.kernels].map((number) => kernels[number]);
 
 async function unpack(packed) {

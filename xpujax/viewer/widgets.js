@@ -21,10 +21,14 @@ const swatch = (color, text) => styled(span("swatch", text), { color: `var(--${c
 const clickable = (made, onclick) => Object.assign(made, { onclick });
 
 function scaled(amount, base, units) {
-  const power = Math.max(0, Math.min(Math.floor(Math.log(amount * 1.0005) / Math.log(base)), units.length - 1));
+  const power = Math.max(
+    0,
+    Math.min(Math.floor(Math.log(amount * 1.0005) / Math.log(base)), units.length - 1),
+  );
   return `${Number((amount / base ** power).toPrecision(power ? 3 : 4))} ${units[power]}`;
 }
-const formatSeconds = (seconds) => (seconds ? scaled(Number((seconds * 1e9).toPrecision(3)), 1000, ["ns", "µs", "ms", "s"]) : "0");
+const formatSeconds = (seconds) =>
+  seconds ? scaled(Number((seconds * 1e9).toPrecision(3)), 1000, ["ns", "µs", "ms", "s"]) : "0";
 const formatBytes = (bytes) => (bytes ? scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]) : "0");
 const formatCount = (count) => scaled(count, 1000, ["", "k", "M", "G", "T", "P"]);
 const formatShare = (share) => `${(100 * share || 0).toFixed(1)}%`;
@@ -82,7 +86,11 @@ class Table {
     styled(box, { columns: columns.map((column) => column.width).join(" ") });
     const makeRow = (index) => {
       const item = this.items[index];
-      const row = element("div", "row linked", columns.map((column) => Table.cell(column, item)));
+      const row = element(
+        "div",
+        "row linked",
+        columns.map((column) => Table.cell(column, item)),
+      );
       decorate(row, item);
       return row;
     };
@@ -119,7 +127,9 @@ class Table {
 
 function drawTabs(bar, names, current, choose) {
   bar.replaceChildren(
-    ...names.map((name) => clickable(element("button", name === current ? "current" : "", name), () => choose(name))),
+    ...names.map((name) =>
+      clickable(element("button", name === current ? "current" : "", name), () => choose(name)),
+    ),
   );
 }
 
@@ -140,7 +150,9 @@ function drag(event, move) {
   };
   target.setPointerCapture(event.pointerId);
   target.addEventListener("pointermove", step);
-  target.addEventListener("lostpointercapture", () => target.removeEventListener("pointermove", step), { once: true });
+  target.addEventListener("lostpointercapture", () => target.removeEventListener("pointermove", step), {
+    once: true,
+  });
 }
 
 function makeResizable(divider) {
