@@ -11,7 +11,7 @@ import numpy as np
 from jax._src import api, callback, checkify, compiler, config, core, debugging, dtypes, xla_bridge
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import linalg
-from jax._src.lib import xla_client
+from jaxlib import xla_client
 
 from xpujax.runtime.dtypes import Array
 

@@ -13,12 +13,12 @@ from collections.abc import Mapping, Sequence
 
 from xpujax.lowering import ops
 from xpujax.lowering.emit.shared_memory import Sharing, sharings
-from xpujax.lowering.emit.spans import Spans, axis_number, unit_stride_axis
+from xpujax.lowering.emit.spans import Spans, unit_stride_axis
 from xpujax.lowering.emit.tiles import TileWriter, even_size, footprint
 from xpujax.runtime import isa
 from xpujax.runtime.chip import Chip
 from xpujax.runtime.cost.estimate import kernel_seconds
-from xpujax.runtime.expr import Expr, arg, is_costly, node, terms
+from xpujax.runtime.expr import Expr, arg, is_costly, node
 from xpujax.runtime.isa import Buffer, Tile
 from xpujax.runtime.walk import call, find, postorder
 
@@ -81,8 +81,7 @@ class _Emitter:
         crossing = [
             a
             for offset, _ in accesses
-            if (a := unit_stride_axis(offset)) not in (None, vector)
-            and vector in map(axis_number, find(list(terms(offset)[0]), "var"))
+            if (a := unit_stride_axis(offset)) not in (None, vector) and vector in self.spans(offset)
         ]
         return vector, next((a for a in crossing if a in allowed), None)
 

@@ -70,7 +70,7 @@ class _Emitter:
 
     def _box(self, axes: Sequence[int], most: int, multiple: int = 1) -> dict[int, int]:
         """Whole inner axes and part of the next, so that a clipped tile is the start of a full one."""
-        sizes = {}
+        sizes: dict[int, int] = {}
         for a in reversed(axes):
             sizes[a] = even_size(self.fusion.extents[a], most, multiple if not sizes else 1)
             most = most // sizes[a] if sizes[a] == self.fusion.extents[a] else 1

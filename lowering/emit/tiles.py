@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from xpujax.lowering import ops
 from xpujax.lowering.emit.local_memory import share_storage
@@ -33,6 +33,12 @@ from xpujax.runtime.expr import (
 )
 from xpujax.runtime.isa import Buffer, Space, Tile
 from xpujax.runtime.walk import postorder, substitute, substitute_all
+
+
+class _Piece(NamedTuple):
+    source: Tile
+    start: Expr = ZERO  # in each row of the tile
+    length: Expr | None = None  # None for whole rows
 
 
 class TileWriter:
@@ -88,44 +94,44 @@ class TileWriter:
             self.body.append(isa.Fence())
 
     def fetch(self, loads: Sequence[Expr]) -> None:
-        transfers = []
+        transfers: list[tuple[Expr, list[_Piece]]] = []
         for load in loads:
             if load in self.ready:
                 continue
             if load.op == "old":
                 write = self.fusion.writes[load.attr]
-                pieces = [(ZERO, None, self.far_tile(self.outputs[load.attr], write.offset, write.valid))]
+                old = self.far_tile(self.outputs[load.attr], write.offset, write.valid)
+                transfers.append((load, [_Piece(old)]))
             else:
-                pieces = self._pieces(load)
-            transfers.append((load, pieces))
+                transfers.append((load, self._pieces(load)))
         for load, pieces in transfers:
             if load not in self.ready:
                 self.fetches.update([load] if load.op == "load" else [])
                 self.ready[load] = tile = self.new_tile("x", load.dtype, self.spans(load))
                 shape = self.shape(self.spans(load))
-                for start, length, far in pieces:
+                for far, start, length in pieces:
                     part = shape if length is None else (*shape[:-1], length)
                     self.body.append(isa.Dma(part, dataclasses.replace(tile, offset=start), far))
         self.fence()
 
-    def _pieces(self, load: Expr) -> list[tuple[Expr, Expr | None, Tile]]:
-        """The transfers that bring in a load: where each starts in a row, its length, and its source.
+    def _pieces(self, load: Expr) -> list[_Piece]:
+        """The transfers that bring in a load.
 
         Padding and concatenation clamp their coordinate. That needs no index tile: a row is then one
         run, with the element at either end of it broadcast.
         """
         if load in self.rows:
-            return [(ZERO, None, self.rows[load])]
+            return [_Piece(self.rows[load])]
         param, offset, a = self.params[load.attr], load.args[0], next(reversed(self.sizes), None)
         param = self.mirrors.get(param, param)
         clamped = None if a is None else clamped_term(offset, a, self.spans)
         if a is None or clamped is None:
-            return [(ZERO, None, self.far_tile(param, offset))]
+            return [_Piece(self.far_tile(param, offset))]
         atom, stride, shift = clamped
         far, position = self.far_tile(param, offset - atom * stride), self.starts[a] + shift
         if self.sizes[a] == 1:
             at = clamp(position, atom.lo, atom.hi)
-            return [(ZERO, None, dataclasses.replace(far, offset=far.offset + at * stride))]
+            return [_Piece(dataclasses.replace(far, offset=far.offset + at * stride))]
         before, through = (clamp(edge - position, 0, self.extents[a]) for edge in (atom.lo, atom.hi + 1))
         stretches = [
             (ZERO, before, const(atom.lo), 0),
@@ -133,7 +139,7 @@ class TileWriter:
             (through, self.extents[a], const(atom.hi), 0),
         ]
         return [
-            (start, length, Tile(param, far.offset + at * stride, (*far.strides[:-1], step), far.index))
+            _Piece(Tile(param, far.offset + at * stride, (*far.strides[:-1], step), far.index), start, length)
             for start, end, at, step in stretches
             if (length := clamp(end - start, 0, self.sizes[a])).hi > 0
         ]

@@ -89,7 +89,9 @@ def _gather(
     group: Group, needed: Container[Value]
 ) -> tuple[dict[int, ops.Fold], dict[Value, ops.Write], list[Value]]:
     """The folds and the writes on the group's axes, with each load of its own values made the value."""
-    folds, writes, bases = {}, {}, []
+    folds: dict[int, ops.Fold] = {}
+    writes: dict[Value, ops.Write] = {}
+    bases: list[Value] = []
     computed: dict[Value, Expr] = {}
     for stage, placement in group.members:
         inside = {

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from xpujax.lowering.fusion.stages import Stage, extent, is_affine, split_axis, volume
 from xpujax.lowering.graph import Value
@@ -148,7 +149,8 @@ class Group:
         self.axes[position : position + 1] = parts
         if axis in self.inner:
             self.inner = self.inner - {axis} | set(parts)
-        for table in (self.read, *(placement for _, placement in self.members)):
+        tables: list[dict[Any, Expr]] = [self.read, *(placement for _, placement in self.members)]
+        for table in tables:
             table.update(zip(list(table), substitute_all(list(table.values()), change), strict=True))
         self.made = {value: None if at is None else substitute(at, change) for value, at in self.made.items()}
         return parts

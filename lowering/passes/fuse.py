@@ -76,9 +76,7 @@ class _Fuser:
         for node in self.graph.nodes:
             self.origins.append(node)
             self._visit(node, len(self.origins) - 1)
-        nodes = [
-            node for step in sorted(self.steps, key=self.steps.__getitem__) if (node := self._emit(step))
-        ]
+        nodes = list(filter(None, map(self._emit, sorted(self.steps, key=self.steps.__getitem__))))
         return Graph(
             self.graph.params, tuple(nodes), tuple(self.replaced.get(v, v) for v in self.graph.results)
         )
@@ -88,22 +86,12 @@ class _Fuser:
             op = step.op.map_regions(lambda region: _Fuser(region, self.limits, self.replaced).run())
             inputs, outputs, source, label = list(step.inputs), list(step.outputs), step.source, step.label
         elif fused := finish(step, self.needed, self.origins):
-            op, inputs, outputs, source, label = (
-                fused.op,
-                fused.inputs,
-                fused.outputs,
-                fused.op.sources[0],
-                fused.label,
-            )
+            op, source, label = fused.op, fused.op.sources[0], fused.label
+            inputs, outputs = fused.inputs, fused.outputs
         else:
             return None
-        node = Node(
-            op,
-            [self.replaced.get(value, value) for value in inputs],
-            [x.type for x in outputs],
-            source,
-            label,
-        )
+        inputs = [self.replaced.get(value, value) for value in inputs]
+        node = Node(op, inputs, [x.type for x in outputs], source, label)
         self.replaced.update(zip(outputs, node.outputs, strict=True))
         pass_on_names(outputs, node.outputs)
         return node
@@ -231,9 +219,8 @@ class _Fuser:
     def _scatter(self, node: Node, scatter: ops.Scatter, origin: int) -> None:
         count = len(node.outputs)
         bases, operands = node.inputs[:count], node.inputs[count:]
-        for (
-            operand
-        ) in operands:  # what still reads the old tensor is stored, so that the update can be in place
+        # What still reads the old tensor is stored, so that the update can be in place.
+        for operand in operands:
             if operand in self.inlined and any(
                 self.values[x.attr] in bases for x in find([self.inlined[operand]], "load")
             ):

@@ -5,6 +5,7 @@ The host's own prefetcher follows long runs of memory, but not the short rows of
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from xpujax.runtime import isa
@@ -31,7 +32,7 @@ def with_prefetches(block: Block, counter: Expr | None = None) -> Block:
     for step in block:
         if isinstance(step, isa.For | isa.Spread):
             own = (step.counter,) if isinstance(step, isa.For) else step.counters
-            step = isa.map_blocks(step, lambda body, own=own: with_prefetches(body, own[-1] if own else None))
+            step = dataclasses.replace(step, body=with_prefetches(step.body, own[-1] if own else None))
         elif counter is not None and isinstance(step, isa.Dma | isa.Map | isa.Reduce):
             tiles = dict.fromkeys(isa.reads(step) + isa.writes(step))
             steps += filter(None, (_next_tile(tile, step.shape, counter) for tile in tiles))
