@@ -17,7 +17,7 @@ from jax.experimental import io_callback
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from xpujax import callbacks, jax_private
+from xpujax import backend, callbacks, jax_private
 from xpujax.lowering.importer import Module
 from xpujax.runtime.options import Options, current_options
 from xpujax.runtime.placeholder import Placeholder
@@ -102,8 +102,20 @@ class Computation:
             self._executables[key].loaded.eager = self.eager
         return self._executables[key]
 
+    @functools.cached_property
+    def _on_backend(self) -> Any:
+        """Under JAX_PLATFORMS=xpu, `jax.jit` reaches the chip too, and counts the arrays against it."""
+
+        def function(*arguments: Any) -> list[Any]:
+            return self.evaluate(*arguments)
+
+        function.__name__ = self.name
+        return jax.jit(function, donate_argnums=sorted(self.donated))
+
     def run(self, arguments: Sequence[Any], executable: Executable | None = None) -> list[Any]:
         """Runs on the chip, from anything that JAX takes as an array to `jax.Array`s, or placeholders."""
+        if executable is None and backend.would_run(arguments):
+            return list(self._on_backend(*arguments))
         executable, options = executable or self.executable(), current_options()
         if options.skip_run:
             results = executable.loaded.run((), options)

@@ -202,7 +202,7 @@ def _peak_buffers(tally: Tally) -> list[BufferReport]:
         BufferReport(s.label, s.nbytes, s.role.value, "l3" if s.in_l3 else "global", tally.where(s.source))
         for s in live_at_peak(tally.program)
     ]
-    if tally.held_by_others:
+    if tally.held_by_others > 0:  # below zero if one array was passed as several arguments
         buffers.append(BufferReport("", tally.held_by_others, "other arrays", "global", str(UNKNOWN)))
     return sorted(buffers, key=lambda buffer: -buffer.bytes)
 
