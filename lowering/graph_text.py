@@ -119,7 +119,7 @@ class _Printer:
                 return f"{self.name(node.inputs[expr.attr])}[{args[0]}]"
             if expr.op == "folded":
                 return f"r{expr.attr[0]}" + (
-                    f".{expr.attr[1]}" if len(fusion.folds[expr.attr[0]].values) > 1 else ""
+                    f".{expr.attr[1]}" if len(fusion.folds[expr.attr[0]].init) > 1 else ""
                 )
             return f"old({self.name(node.outputs[expr.attr])})" if expr.op == "old" else None
 

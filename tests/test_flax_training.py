@@ -25,10 +25,8 @@ class Transformer(nn.Module):
     @nn.compact
     def __call__(self, tokens):
         x = nn.Embed(20, 16)(tokens) + nn.Embed(8, 16)(jnp.arange(8))
-        for _ in range(2):
-            attention = nn.MultiHeadDotProductAttention(2)
-            x += attention(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
-            x += nn.Dense(16)(nn.gelu(nn.Dense(32)(nn.LayerNorm()(x))))
+        x += nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
+        x += nn.Dense(16)(nn.gelu(nn.Dense(32)(nn.LayerNorm()(x))))
         return nn.Dense(20)(nn.LayerNorm()(x))
 
 

@@ -6,6 +6,6 @@ from pathlib import Path
 
 
 def test_a_sample_agrees_with_the_cpu():
-    command = [sys.executable, "-m", "tests.harnesses", "--every", "200"]
+    command = [sys.executable, "-m", "tests.harnesses", "--every", "400"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], text=True, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr

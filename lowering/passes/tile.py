@@ -76,7 +76,7 @@ def copy_kernel(value: Value, chip: Chip) -> Kernel:
     return _emit(fusion, kernel_params([value], [value]), chip)[0]
 
 
-@functools.lru_cache(2048)
+@functools.lru_cache(256)
 def _emit(
     fusion: ops.Fusion, params: tuple[Buffer, ...], chip: Chip
 ) -> tuple[Kernel, str, tuple[tuple[int, int], ...]]:
@@ -89,7 +89,7 @@ def _shareable(fusion: ops.Fusion, params: Sequence[Buffer]) -> tuple[tuple[int,
     """The inputs that are read only at the very elements that an output is written to, by one `map`."""
     loads = find(fusion.roots, "load")
     outputs = params[len(params) - len(fusion.writes) :]
-    if any(write.partial or write.value.op == "load" for write in fusion.writes):
+    if any(write.value.op == "load" for write in fusion.writes):
         return ()
     return tuple(
         (load.attr, k)
@@ -98,5 +98,6 @@ def _shareable(fusion: ops.Fusion, params: Sequence[Buffer]) -> tuple[tuple[int,
         and not any(load in f.values for f in fusion.folds)
         for k, (write, output) in enumerate(zip(fusion.writes, outputs, strict=True))
         if write.offset is load.args[0]
+        and not write.partial
         and (output.size, output.nbytes) == (params[load.attr].size, params[load.attr].nbytes)
     )

@@ -11,7 +11,7 @@ from xpujax.runtime.native.elementary import FLOAT32_FUNCTIONS
 from xpujax.runtime.walk import postorder
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(256)
 def legalize(roots: tuple[Expr, ...]) -> tuple[Expr, ...]:
     done: dict[Expr, Expr] = {}
     widened: dict[Expr, Expr] = {}  # spares a narrow result the trip through its bits
@@ -29,7 +29,7 @@ def legalize(roots: tuple[Expr, ...]) -> tuple[Expr, ...]:
             wide = (
                 narrow.to_float32_for_narrowing(args[0]) if expr.op == "convert" else _legal(expr, F32, args)
             )
-            done[expr], rounded = narrow.encode(wide, expr.dtype)
+            done[expr], rounded = narrow.encode(wide, expr.dtype, expr.op in ("add", "sub", "mul", "div"))
             widened[done[expr]] = rounded
     return tuple(done[root] for root in roots)
 

@@ -69,11 +69,15 @@ def decode(narrow: Expr) -> Expr:
     return (bits | (code & form.sign) << 32 - narrow.dtype.bits).bitcast(F32)
 
 
-def encode(wide: Expr, dtype: DType) -> tuple[Expr, Expr]:
-    """Rounds a float32 to `dtype`. Gives the narrow value, and the same value as a float32."""
+def encode(wide: Expr, dtype: DType, keeps_payload: bool = False) -> tuple[Expr, Expr]:
+    """Rounds a float32 to `dtype`. Gives the narrow value, and the same value as a float32.
+
+    With `keeps_payload`, a NaN comes from one operation on values of `dtype`, so its low bits are zero.
+    """
     bits, is_nan = wide.bitcast(U32), wide.ne(wide)
     if dtype is BF16:
-        rounded = select(is_nan, bits | 1 << 22, bits + 0x7FFF + (bits >> 16 & 1))
+        rounded = bits + select((bits & 1 << 16).eq(0), const(0x7FFF, U32), 0x8000)
+        rounded = rounded if keeps_payload else select(is_nan, bits | 1 << 22, rounded)
         return _bits(rounded >> 16, dtype), (rounded & 0xFFFF0000).bitcast(F32)
     narrow = _bits(_encode(wide, bits, is_nan, _format(dtype), dtype.bits), dtype)
     return narrow, decode(narrow)

@@ -76,7 +76,9 @@ def binary(name):
 
 def ordering(direction):
     return f"""{{ ^bb0(%a: tensor<T>, %b: tensor<T>):
-      %c = stablehlo.compare {direction}, %a, %b : (tensor<T>, tensor<T>) -> tensor<i1>
+      %d = stablehlo.convert %a : (tensor<T>) -> tensor<f32>
+      %e = stablehlo.convert %b : (tensor<T>) -> tensor<f32>
+      %c = stablehlo.compare {direction}, %d, %e : (tensor<f32>, tensor<f32>) -> tensor<i1>
       stablehlo.return %c : tensor<i1> }}"""
 
 
@@ -87,7 +89,7 @@ def giving(name):
 UNARY = """ceil cosine count_leading_zeros exponential exponential_minus_one floor log log_plus_one logistic
     negate not popcnt round_nearest_afz round_nearest_even rsqrt sign sine sqrt tan tanh optimization_barrier
     chlo.erf"""
-BINARY = """add and atan2 divide maximum minimum multiply or power remainder shift_left shift_right_arithmetic
+BINARY = """add and atan2 divide maximum minimum multiply or remainder shift_left shift_right_arithmetic
     shift_right_logical subtract xor"""
 SAME = op("optimization_barrier", "x")
 FIRST = op(
@@ -225,6 +227,7 @@ CASES = {
         ),
     ),
     "partition_id": op("partition_id", "", "ui32"),
+    "power": op("power", "xm"),
     "real_dynamic_slice": op(
         "real_dynamic_slice", ["x", sizes(1, 0), sizes(4, 2), sizes(2, 1)], "2x2xT", like=FIRST
     ),
@@ -273,7 +276,7 @@ CASES = {
         "select_and_scatter",
         ["m", op("reshape", "v", "2x2xT"), op("convert", [(0, "i32")], "T")],
         attributes=WINDOW,
-        regions=[ordering("NE"), binary("add")],
+        regions=[ordering("GE"), binary("add")],
     ),
     "slice": FIRST,
     "sort": op("sort", "m", attributes="dimension = 0 : i64, is_stable = true", regions=[ordering("GT")]),

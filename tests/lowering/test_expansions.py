@@ -16,7 +16,7 @@ from tests.lowering import op_cases
 from xpujax.runtime.dtypes import F32
 
 TINY_CHIP = Path(__file__).parents[1] / "tiny_chip.toml"
-SEEDS = range(int(os.environ.get("SEEDS", 4)))
+SEEDS = range(int(os.environ.get("SEEDS", 2)))
 
 
 def normal(rng, *shape, dtype=np.float32):

@@ -89,7 +89,7 @@ def test_primitive_agrees_with_xla(name):
     function, arguments = on_each(uses()[name], entries)
     with jax.enable_x64(True):
         executable = xpujax.jit(function).lower(*arguments).compile()
-        expected = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*arguments)
+        expected = jax.jit(function)(*arguments)
         assert_agree(executable(*arguments), expected)
     assert bool(executable.report().host_steps) == (How.HOST in entries.values())
 
