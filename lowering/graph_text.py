@@ -89,7 +89,8 @@ class _Printer:
                 return text + (f" in order along {list(op.serial)}" if op.serial else "")
             case ops.Reduce():
                 kind = "ordered reduce" if op.ordered else "reduce"
-                return f"{kind}({self.listed(inputs)}) along {list(op.axes)} by {inline_text(op.combine, letters)}"
+                combiner = inline_text(op.combine, letters)
+                return f"{kind}({self.listed(inputs)}) along {list(op.axes)} by {combiner}"
             case ops.Scan():
                 return f"scan({self.listed(inputs)}) along {op.axis} by {inline_text(op.combine, letters)}"
             case ops.Dot():
@@ -108,9 +109,11 @@ class _Printer:
                 axes = [f"i{a} < {extent}" for a, extent in enumerate(op.extents)]
                 outer, inner = axes[: len(axes) - len(op.inner)], axes[len(axes) - len(op.inner) :]
                 along = f" {'in order along' if op.serial else 'folding'} {', '.join(inner)}" if inner else ""
-                return f"fusion {node.label}({self.listed(inputs)}){' for ' * bool(outer)}{', '.join(outer)}{along}:"
+                across = f" for {', '.join(outer)}" if outer else ""
+                return f"fusion {node.label}({self.listed(inputs)}){across}{along}:"
             case ops.KernelCall():
-                return f"{self.kernels.setdefault(op.kernel, f'{node.label}_k{len(self.kernels)}')}({self.listed(inputs)})"
+                title = self.kernels.setdefault(op.kernel, f"{node.label}_k{len(self.kernels)}")
+                return f"{title}({self.listed(inputs)})"
         return f"{type(op).__name__.lower()}({self.listed(inputs)})"
 
     def fusion(self, node: Node, fusion: ops.Fusion) -> Iterator[str]:
@@ -143,7 +146,8 @@ class _Printer:
             if fold.kind == "dot":
                 text = f"dot {' * '.join(values)}"
             else:
-                text = f"{fold.kind} {', '.join(values)} by {inline_text(fold.combine, letters)} from {', '.join(init)}"
+                combiner = inline_text(fold.combine, letters)
+                text = f"{fold.kind} {', '.join(values)} by {combiner} from {', '.join(init)}"
             yield from needed_by(text)
             yield noted(f"r{number} = {text}", fold.origin)
         for output, write in zip(node.outputs, fusion.writes, strict=True):

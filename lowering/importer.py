@@ -94,15 +94,16 @@ def import_module(module: Any, has_rule: Container[str]) -> Module:
             return _Importer(_decomposed(module, has_rule), has_rule).run()
 
 
-def signature(module: Any) -> tuple[str, list[Type]]:
-    """The module's name and the types of its results, without the cost of importing it."""
+def signature(module: Any, side: str = "results") -> tuple[str, list[Type]]:
+    """The module's name and the types of its "results" or "inputs", without the cost of importing it."""
     with _mlir_lock, module.context:
         operation = module.operation
         main = _functions(operation).get("main")
         if main is None:
             raise CompileError("malformed StableHLO: there is no function @main")
         try:
-            types = [leaf for x in main.attributes["function_type"].value.results for leaf in _leaves(x)]
+            listed = getattr(main.attributes["function_type"].value, side)
+            types = [leaf for x in listed for leaf in _leaves(x)]
         except ValueError as error:
             raise CompileError(f"cannot compile this program: {error}") from None
         return operation.attributes["sym_name"].value if "sym_name" in operation.attributes else "main", types

@@ -27,6 +27,7 @@ from xpujax.lowering.passes.place import place
 from xpujax.lowering.passes.simplify import simplify
 from xpujax.lowering.passes.split_complex import split_complex, with_signature
 from xpujax.lowering.passes.split_reductions import split_reductions
+from xpujax.lowering.passes.thin_products import thin_products
 from xpujax.lowering.passes.tile import tile
 from xpujax.runtime.chip import Chip
 from xpujax.runtime.errors import VerifyError
@@ -47,6 +48,7 @@ def _passes(module: Module, options: Options) -> list[tuple[str, Callable[[Any],
         ("matmul-modes", partial(matmul_modes, options=options)),
         ("expand", partial(expand, chip=chip)),
         ("split-complex", split_complex),
+        ("thin-products", thin_products),
         ("drop-invariants", drop_invariants),
         ("fold", fold),
         ("count-trips", count_trips),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import uuid
 import weakref
 from collections.abc import Sequence
@@ -23,6 +24,13 @@ class Handle:
 
 
 _handles: weakref.WeakValueDictionary[str, Handle] = weakref.WeakValueDictionary()
+
+
+def handles_named_in(code: bytes) -> list[Handle]:
+    """For the holder of a serialized module to keep, so that it can be compiled again at any time."""
+    return [
+        handle for key in re.findall(rb" ([0-9a-f]{32})\0", code) if (handle := _handles.get(key.decode()))
+    ]
 
 
 @rule(f"@{TARGET}", how=How.HOST)

@@ -20,14 +20,14 @@ _ERF_SERIES = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n +
 _ERFC_FIT = [-0.00069488003, 0.5698822, -0.006793412, -0.3584948, 0.3568333, -0.16396588, 0.030817024]
 
 
-def _fma(left: Operand, right: Operand, addend: Operand) -> Expr:
+def fma(left: Operand, right: Operand, addend: Operand) -> Expr:
     return apply("fma", left, right, addend)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = const(coefficients[-1], F32)
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
-        total = _fma(total, x, coefficient)
+        total = fma(total, x, coefficient)
     return total
 
 
@@ -46,11 +46,11 @@ def _power_of_two(exponent: Expr) -> Expr:
 
 def _split_exp(x: Expr) -> tuple[Expr, Expr]:
     """The integer n and the small float p for which exp(x) = 2**n * (1 + p)."""
-    shifted = _fma(x, 1 / math.log(2), _ROUNDER)
+    shifted = fma(x, 1 / math.log(2), _ROUNDER)
     nearest = shifted - _ROUNDER
-    rest = _fma(nearest, -_LN2_LOW, _fma(nearest, -_LN2_HIGH, x))
+    rest = fma(nearest, -_LN2_LOW, fma(nearest, -_LN2_HIGH, x))
     exponent = shifted.bitcast(I32) - const(_ROUNDER, F32).attr
-    return exponent, _fma(rest * rest, _polynomial(rest, _EXPM1_SERIES), rest)
+    return exponent, fma(rest * rest, polynomial(rest, _EXPM1_SERIES), rest)
 
 
 def exp(x: Expr) -> Expr:
@@ -58,13 +58,13 @@ def exp(x: Expr) -> Expr:
     vanishes = x < -104
     exponent, fraction = _split_exp(select(vanishes, 0, _at_most(x, 89)))
     half = _power_of_two(exponent >> 1)  # two factors reach infinity and the subnormals
-    return select(vanishes, 0, _fma(fraction, half, half) * _power_of_two(exponent - (exponent >> 1)))
+    return select(vanishes, 0, fma(fraction, half, half) * _power_of_two(exponent - (exponent >> 1)))
 
 
 def _moderate_expm1(x: Expr) -> Expr:
     exponent, fraction = _split_exp(x)
     scale = _power_of_two(exponent)
-    return _fma(fraction, scale, scale - 1)
+    return fma(fraction, scale, scale - 1)
 
 
 def expm1(x: Expr) -> Expr:
@@ -83,9 +83,9 @@ def log(x: Expr) -> Expr:
     excess = (bits - (exponent << 23)).bitcast(F32) - 1
     # log(1 + e) = 2 atanh(s) with s = e / (2 + e), and 2 s = e - s e.
     s = excess / (excess + 2)
-    series = s * s * _polynomial(s * s, [2 / 3, 2 / 5, 2 / 7, 2 / 9])
+    series = s * s * polynomial(s * s, [2 / 3, 2 / 5, 2 / 7, 2 / 9])
     doublings = select(subnormal, exponent - 23, exponent).to(F32)
-    result = _fma(doublings, _LN2_HIGH, _fma(s, series - excess, doublings * _LN2_LOW) + excess)
+    result = fma(doublings, _LN2_HIGH, fma(s, series - excess, doublings * _LN2_LOW) + excess)
     return select(x < math.inf, select(x > 0, result, select(x.eq(0), const(-math.inf, F32), math.nan)), x)
 
 
@@ -98,8 +98,8 @@ def log1p(x: Expr) -> Expr:
 def erf(x: Expr) -> Expr:
     size = _at_least(_at_most(abs(x), 4), 1)
     exponent, fraction = _split_exp(-(size * size))
-    tail = (fraction + 1) * _power_of_two(exponent) * _polynomial(1 / size, _ERFC_FIT)
-    return select(abs(x) < 1, x * _polynomial(x * x, _ERF_SERIES), apply("copysign", 1 - tail, x))
+    tail = (fraction + 1) * _power_of_two(exponent) * polynomial(1 / size, _ERFC_FIT)
+    return select(abs(x) < 1, x * polynomial(x * x, _ERF_SERIES), apply("copysign", 1 - tail, x))
 
 
 FLOAT32_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {

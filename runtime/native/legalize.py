@@ -7,6 +7,7 @@ import functools
 from xpujax.runtime.dtypes import BOOL, F32, F64, INDEX, DType, unsigned
 from xpujax.runtime.expr import TRANSCENDENTALS, Expr, apply, const, minimum, node, remake, select
 from xpujax.runtime.native import narrow
+from xpujax.runtime.native.double_series import DOUBLE_SERIES
 from xpujax.runtime.native.elementary import FLOAT32_FUNCTIONS
 from xpujax.runtime.walk import postorder
 
@@ -63,6 +64,8 @@ def _convert(x: Expr, dtype: DType) -> Expr:
 def _float_op(op: str, x: Expr, *others: Expr) -> Expr | None:
     if x.dtype is F32 and op in FLOAT32_FUNCTIONS:
         return FLOAT32_FUNCTIONS[op](x)
+    if x.dtype is F32 and op in DOUBLE_SERIES:
+        return DOUBLE_SERIES[op](x, *others)
     match op:
         case "logistic":
             decayed = _float_op("exp", -abs(x))
