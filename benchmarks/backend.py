@@ -26,7 +26,7 @@ Figure = tuple[str, float, str, float | None]  # what, the value, its unit, the 
 def _best_microseconds(calls: dict[str, Callable[[], object]], count: int) -> dict[str, float]:
     """The sides take turns, so that a busy moment hits both."""
     best = dict.fromkeys(calls, float("inf"))
-    for _ in range(15):
+    for _ in range(150):
         for name, call in calls.items():
             start = time.perf_counter()
             for _ in range(count):
@@ -46,7 +46,7 @@ def calls() -> Iterator[Figure]:
     }
     for name, make in cases.items():
         sides = {side: make(jax.device_put(host, jax.devices(side)[0])) for side in ("xpu", "cpu")}
-        best = _best_microseconds(sides, 20 if "100" in name else 500)
+        best = _best_microseconds(sides, 5 if "100" in name else 50)
         label = f"{name}: {best['xpu']:.1f} us against the CPU backend's {best['cpu']:.1f}"
         yield label, best["xpu"] / best["cpu"], "x", 5 if name == "jitted call" else None
 

@@ -16,6 +16,8 @@ from xpujax.runtime import dtypes
 
 VERSION = 0, 114
 SLOTS = 138
+LAYOUTS_EXTENSION, LAYOUT_SLOTS = 4, 7  # its entries are numbered here after the table's
+MAX_RANK = 64  # NumPy's
 PAYLOAD = 2  # every struct starts with its size and a list of extensions
 
 
@@ -59,7 +61,7 @@ class Getter(NamedTuple):
 
     slot: int
     first: int  # in the record
-    count: int = 1
+    words: int = 1
     bits: int = 64
 
 
@@ -67,11 +69,11 @@ def _laid_out(first: int, **entries: tuple[int, ...]) -> dict[str, Getter]:
     getters = {}
     for name, (slot, *shape) in entries.items():
         getters[name] = Getter(slot, first, *shape)
-        first += getters[name].count
+        first += getters[name].words
     return getters
 
 
-# Each value is the slot, then `count` and `bits`.
+# Each value is the slot, then `words` and `bits`.
 CLIENT = _laid_out(
     0,
     Client_PlatformName=(12, 2),
@@ -111,10 +113,13 @@ EXECUTABLE = _laid_out(
     Executable_Name=(41, 2),
     Executable_NumReplicas=(42,),
     Executable_NumPartitions=(43,),
+    Executable_SizeOfGeneratedCodeInBytes=(45,),
     Executable_OutputMemoryKinds=(47, 3),
     Executable_OutputElementTypes=(90, 2),
     Executable_OutputDimensions=(91, 3),
     Executable_Fingerprint=(94, 2),
+    Executable_GetOutputLayouts=(SLOTS + 5, 2),
+    Executable_GetParameterLayouts=(SLOTS + 6, 2),
     LoadedExecutable_AddressableDevices=(52, 2),
     LoadedExecutable_IsDeleted=(54, 1, 8),
     LoadedExecutable_GetDeviceAssignment=(117, 4),
@@ -130,6 +135,7 @@ GETTERS |= {
     "Buffer_Device": Getter(65, Word.DEVICE),
     "Buffer_Memory": Getter(66, Word.MEMORY),
     "Buffer_IsDeleted": Getter(68, Word.DELETED, bits=8),
+    "MemoryLayout_Serialize": Getter(SLOTS + 1, 0, 4),
     "Buffer_UnsafePointer": Getter(73, Word.DATA),
 }
 
@@ -147,6 +153,7 @@ NATIVE = {
     40: "Executable_Destroy",
     50: "Executable_Destroy",  # LoadedExecutable_Destroy
     51: "LoadedExecutable_GetExecutable",
+    53: "succeed",  # LoadedExecutable_Delete
     55: "LoadedExecutable_Execute",
     58: "Buffer_Destroy",
     67: "Buffer_Delete",
@@ -155,6 +162,9 @@ NATIVE = {
     72: "Buffer_ReadyEvent",
     92: "Buffer_CopyToMemory",
     132: "succeed",  # Error_ForEachPayload
+    SLOTS: "succeed",  # MemoryLayout_Destroy
+    SLOTS + 2: "Client_GetDefaultLayout",
+    SLOTS + 3: "Buffer_MemoryLayout",
 }
 
 
@@ -197,7 +207,7 @@ class Heap:
         return ctypes.addressof(self._blocks[-1]), len(data)
 
     def record(self, layout: Mapping[str, Getter]) -> int:
-        return self.words([0] * max(getter.first + getter.count for getter in layout.values()))
+        return self.words([0] * max(getter.first + getter.words for getter in layout.values()))
 
     def named_values(self, values: Mapping[str, float | tuple[int, ...]]) -> tuple[int, int]:
         words: list[int] = []
@@ -215,6 +225,6 @@ class Heap:
 def fill(record: int, **answers: int | tuple[int, ...]) -> None:
     """Stores what each named getter is to give for `record`."""
     for name, answer in answers.items():
-        values = answer if isinstance(answer, tuple) else (answer,)
+        values = list(answer) if isinstance(answer, tuple) else [answer]
         getter = GETTERS[name]
-        (ctypes.c_int64 * getter.count).from_address(record + 8 * getter.first)[:] = values
+        (ctypes.c_int64 * getter.words).from_address(record + 8 * getter.first)[:] = values

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from jaxlib.mlir.dialects import stablehlo
 
@@ -92,10 +92,7 @@ class Client:
                 "Give it a mesh of one device."
             )
         code, size = abi.words_at(args[3])[2:4]
-        front = self._front
-        executable = DeviceExecutable(
-            ctypes.string_at(code, size), DEVICES[0], front.donate, front.do_nothing
-        )
+        executable = DeviceExecutable(ctypes.string_at(code, size), DEVICES[0], self._front)
         keep_forever(executable)  # until jaxlib destroys its handles
         args[6] = executable.handle
 
@@ -134,8 +131,7 @@ class Client:
 
 
 def _executable(args: Words) -> DeviceExecutable:
-    executable: DeviceExecutable = ctypes.py_object.from_address(args[2] + 8 * Word.SELF).value
-    return executable
+    return cast(DeviceExecutable, ctypes.py_object.from_address(args[2] + 8 * Word.SELF).value)
 
 
 def _clear_results(args: Words) -> None:

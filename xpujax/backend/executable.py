@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,10 @@ from xpujax.backend import abi
 from xpujax.backend.abi import Word
 from xpujax.backend.device import MEMORY_KIND, Device
 from xpujax.backend.failures import GONE, ArgumentError, Verdict, verdict
+from xpujax.backend.front import Front
 from xpujax.lowering import importer
+from xpujax.lowering.expand.custom_calls import handles_named_in
+from xpujax.lowering.graph import Type
 from xpujax.runtime import dtypes
 from xpujax.runtime.loaded import LoadedProgram
 from xpujax.runtime.memory import aligned_copy
@@ -41,14 +44,18 @@ class _Variant:
 
 
 class DeviceExecutable:
-    def __init__(self, code: bytes, device: Device, donate: Callable[[int], int], do_nothing: int) -> None:
-        self._module, self._device, self._donate = importer.parse(code), device, donate
+    def __init__(self, code: bytes, device: Device, front: Front) -> None:
+        self._module, self._device, self._donate = importer.parse(code), device, front.donate
+        self._handles = handles_named_in(code)  # JAX may drop them before another option needs a compile
         self._variants: dict[Hashable, _Variant] = {}
         self._is_eager = False
         self._heap, self.costs = abi.Heap(), abi.Heap()
-        self.handle = self._describe(do_nothing)
+        self.handle = self._describe(front)
 
-    def _describe(self, do_nothing: int) -> int:
+    def _describe(self, front: Front) -> int:
+        def layouts(types: list[Type]) -> tuple[int, int]:
+            return len(types), heap.words([front.layouts[len(shape)] for _, shape in types])
+
         heap, device, (name, results) = self._heap, self._device, importer.signature(self._module)
         shapes = [shape for _, shape in results]
         # JAX passes a token as an empty array of booleans, and takes it back as one.
@@ -74,12 +81,14 @@ class DeviceExecutable:
                 heap.words([size for shape in shapes for size in shape]),
                 heap.words([len(shape) for shape in shapes]),
             ),
+            Executable_GetOutputLayouts=layouts(results),
+            Executable_GetParameterLayouts=layouts(importer.signature(self._module, "inputs")[1]),
             Executable_Fingerprint=heap.text(fingerprint),
             LoadedExecutable_AddressableDevices=heap.array([device.handle]),
             LoadedExecutable_GetDeviceAssignment=(
                 *heap.text(jax_private.device_assignment([device.number])),
                 0,
-                do_nothing,
+                front.do_nothing,
             ),
             LoadedExecutable_AddressableDeviceLogicalIds=heap.array([0]),
         )

@@ -73,7 +73,8 @@ def as_runtime_error(error: BaseException) -> BaseException:
     if isinstance(error, JaxRuntimeError) or not isinstance(error, Exception):
         return error
     code, is_ours = _code(error), isinstance(error, XpuError)
-    kind = _also_runtime_error(type(error)) if is_ours else JaxRuntimeError
+    own: type = type(error)
+    kind = _also_runtime_error(own) if is_ours else JaxRuntimeError
     twin: Exception = kind.__new__(kind)
     JaxRuntimeError.__init__(twin, f"{code.name}: {_message(error)}", int(code))
     twin.__cause__ = error.__cause__ if is_ours else error

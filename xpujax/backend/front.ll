@@ -34,6 +34,7 @@ declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare ptr @memcpy(ptr, ptr, i64)
 declare ptr @memset(ptr, i32, i64)
+declare i32 @memcmp(ptr, ptr, i64)
 declare i64 @strlen(ptr)
 declare i32 @sched_yield()
 declare i32 @PyGILState_Ensure()
@@ -540,6 +541,31 @@ define internal i32 @report_unbacked_read(ptr %unused) nounwind {
   ret i32 %status
 }
 
+@zero_page = internal constant [4096 x i8] zeroinitializer
+
+; Writes only where there is something to clear: a fresh page takes no RAM for being read.
+define internal void @clear(ptr %target, i64 %bytes) nounwind {
+entry:
+  br label %compare
+compare:
+  %offset = phi i64 [0, %entry], [%next, %advance]
+  %left = sub i64 %bytes, %offset
+  %is.last = icmp ule i64 %left, 4096
+  %size = select i1 %is.last, i64 %left, i64 4096
+  %page = getelementptr i8, ptr %target, i64 %offset
+  %order = call i32 @memcmp(ptr %page, ptr @zero_page, i64 %size)
+  %is.clear = icmp eq i32 %order, 0
+  br i1 %is.clear, label %advance, label %write
+write:
+  call ptr @memset(ptr %page, i32 0, i64 %size)
+  br label %advance
+advance:
+  %next = add i64 %offset, 4096
+  br i1 %is.last, label %done, label %compare
+done:
+  ret void
+}
+
 ; jaxlib counts on keeping the GIL throughout, and asks only for row-major order.
 define ptr @Buffer_ToHostBuffer(ptr %args) nounwind {
   %buffer = call ptr @pointer(ptr %args, i64 2)
@@ -570,7 +596,7 @@ empty:
   %alive = icmp eq i64 %deleted, 0
   br i1 %alive, label %zeros, label %gone
 zeros:
-  call ptr @memset(ptr %target, i32 0, i64 %bytes)
+  call void @clear(ptr %target, i64 %bytes)
   call void @call_soon(ptr @report_unbacked_read)
   br label %done
 gone:
@@ -629,6 +655,31 @@ define ptr @Buffer_CopyToMemory(ptr %args) nounwind {
   %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr @python_copy, ptr @format.OL, ptr %object, ptr %memory)
   %answer = call ptr @at(ptr %args, i64 4)
   %error = call ptr @finish_buffer(ptr %visit, ptr %original, ptr %memory, ptr %result, ptr %answer)
+  ret ptr %error
+}
+
+; Layouts. Every array is row-major, so there is one for each rank.
+
+@layouts = global [$LAYOUTS x ptr] zeroinitializer
+
+define internal ptr @give_layout(ptr %args, i64 %word, i64 %rank) nounwind {
+  %is.known = icmp ult i64 %rank, $LAYOUTS
+  %row = select i1 %is.known, i64 %rank, i64 0
+  %layout = call ptr @pointer(ptr @layouts, i64 %row)
+  call void @set_pointer(ptr %args, i64 %word, ptr %layout)
+  ret ptr null
+}
+
+define ptr @Client_GetDefaultLayout(ptr %args) nounwind {
+  %rank = call i64 @number(ptr %args, i64 5)
+  %error = call ptr @give_layout(ptr %args, i64 6, i64 %rank)
+  ret ptr %error
+}
+
+define ptr @Buffer_MemoryLayout(ptr %args) nounwind {
+  %buffer = call ptr @pointer(ptr %args, i64 2)
+  %rank = call i64 @number(ptr %buffer, i64 $RANK)
+  %error = call ptr @give_layout(ptr %args, i64 3, i64 %rank)
   ret ptr %error
 }
 

@@ -23,12 +23,16 @@ def keep_forever(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
+def _sized(*words: int) -> list[int]:
+    return [8 * (1 + len(words)), *words]
+
+
 def _getter_name(getter: abi.Getter) -> str:
-    return f"get_{getter.first}_{getter.count}_{getter.bits}"
+    return f"get_{getter.first}_{getter.words}_{getter.bits}"
 
 
 def _getter(getter: abi.Getter) -> str:
-    kind = f"[{getter.count} x i{getter.bits}]"  # hosts are little-endian, so a narrow load truncates
+    kind = f"[{getter.words} x i{getter.bits}]"  # hosts are little-endian, so a narrow load truncates
     return f"""
 define ptr @{_getter_name(getter)}(ptr %args) nounwind {{
   %record = call ptr @pointer(ptr %args, i64 {abi.PAYLOAD})
@@ -57,7 +61,7 @@ def _source() -> str:
     template = string.Template(Path(__file__).with_suffix(".ll").read_text())
     return "\n".join(
         [
-            template.substitute(numbers, ITEM_SIZES=table, PADDING=ALIGNMENT - 1),
+            template.substitute(numbers, ITEM_SIZES=table, PADDING=ALIGNMENT - 1, LAYOUTS=abi.MAX_RANK + 1),
             *dict.fromkeys(map(_getter, abi.GETTERS.values())),
             *map(_query, abi.Query),
         ]
@@ -71,10 +75,10 @@ class Front:
         source = _source()
         imports = {name: engine.python_function(name) for name in re.findall(r"declare \w+ @(Py\w+)", source)}
         imports |= {f"python_{name}": id(thing) for name, thing in {**handlers, "none": None}.items()}
-        entries = dict.fromkeys(range(abi.SLOTS), "unimplemented") | abi.NATIVE
+        entries = dict.fromkeys(range(abi.SLOTS + abi.LAYOUT_SLOTS), "unimplemented") | abi.NATIVE
         entries |= {getter.slot: _getter_name(getter) for getter in abi.GETTERS.values()}
         entries |= {query.value: query.name for query in abi.Query}
-        exports = {*entries.values(), "donate", "closing", "queries_in_flight"}
+        exports = {*entries.values(), "donate", "layouts", "closing", "queries_in_flight"}
         library = engine.link(engine.compile_object(source, host()), exports, imports)
         library.detach()
 
@@ -83,9 +87,15 @@ class Front:
         self._closing = ctypes.c_int64.from_address(library["closing"])
         self._queries_in_flight = ctypes.c_int64.from_address(library["queries_in_flight"])
         self._heap, self._handlers = abi.Heap(), handlers
-        major, minor = abi.VERSION
-        header = [8 * (5 + abi.SLOTS), 0, 24, 0, major | minor << 32]
-        self._table = self._heap.words(header + [library[name] for name in entries.values()])
+        self.layouts = abi.words_at(library["layouts"])  # by rank
+        for rank in range(abi.MAX_RANK + 1):
+            text = self._heap.text("{" + ",".join(map(str, reversed(range(rank)))) + "}")
+            self.layouts[rank] = self._heap.words([*text, 0, self.do_nothing])
+        (major, minor), functions = abi.VERSION, [library[name] for name in entries.values()]
+        extension = self._heap.words(_sized(abi.LAYOUTS_EXTENSION, 0, *functions[abi.SLOTS :]))
+        self._table = self._heap.words(
+            _sized(extension, *_sized(0, major | minor << 32), *functions[: abi.SLOTS])
+        )
         keep_forever(self)
         atexit.register(self._close)
 

@@ -155,6 +155,8 @@ def test_skip_run_holds_more_than_the_host_has():
         y = xpujax.jit(jnp.negative)(x)
         assert (stats()["bytes_in_use"], isinstance(y, jax.Array)) == (64 << 30, True)
         assert (y[:2, 0].tolist(), float(y.sum()), int(jax.device_put(7))) == ([0, 0], 0, 7)
+        np.ones(5000), np.ones(5000)  # leaves the host's heap dirty
+        assert not np.asarray(y[0, :10_000]).any() and not np.asarray(y[:2048])[-1].any()  # 1 GiB
         assert [(w.filename, "read as zeros" in str(w.message)) for w in warned] == [(__file__, True)]
         with pytest.raises(xpujax.OutOfMemoryError, match=r"other arrays 32.00 GiB"):
             x * 2

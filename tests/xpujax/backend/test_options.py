@@ -1,6 +1,7 @@
 """JAX's cache knows nothing of our options, so each is changed between two calls of one function."""
 
 import contextlib
+import functools
 import io
 import os
 import re
@@ -14,6 +15,7 @@ import pytest
 
 import xpujax
 from tests.xpujax.backend.worker import on_xpu
+from xpujax import kps
 
 X = np.linspace(1, 2, 64, dtype=np.float32).reshape(8, 8)
 
@@ -166,3 +168,24 @@ def test_a_profile_counts_other_arrays_toward_the_peak():
     x, other = jax.device_put(X), jax.device_put(np.zeros(1000, np.int8))
     assert report_of(lambda: -x).peak_bytes == 2 * X.nbytes + 1024
     del other
+
+
+@on_xpu
+def test_sanitize_with_a_hand_written_kernel():
+    def copy(x, out, fence):
+        tile = kps.local(64)
+        kps.gm2lm_async(x, tile)
+        if fence:
+            kps.mfence()
+        kps.lm2gm(tile, out)
+
+    sound, racy = (
+        warm(kps.call(functools.partial(copy, fence=fence), X, clusters=1, cores=1), X)
+        for fence in (True, False)
+    )
+    with xpujax.options(sanitize=True):
+        np.testing.assert_array_equal(sound(), X)
+        with pytest.raises(xpujax.SanitizerError, match=r"test_options\.py:\d+") as caught:
+            racy()
+    assert isinstance(caught.value, jax.errors.JaxRuntimeError)
+    assert racy().shape == X.shape

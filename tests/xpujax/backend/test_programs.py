@@ -1,6 +1,7 @@
 """Plain JAX on the backend gives what it gives on the CPU."""
 
 import contextlib
+import gc
 import io
 import pickle
 import warnings
@@ -190,3 +191,49 @@ def test_our_primitives_work_eagerly_and_under_jit():
     assert xpujax.ops.nonzero(x).tolist() == [[1], [3]]
     values, count = jax.jit(lambda x: xpujax.ops.masked_select(x, x > 0, size=3))(x)
     assert (values[:count].tolist(), values.device.platform) == ([3, 5], "xpu")
+
+
+@on_xpu
+def test_introspection_works_or_raises_but_never_aborts():
+    x = jnp.ones((2, 3))
+    compiled = jax.jit(jnp.sin).lower(x).compile()
+    assert (compiled.out_info.shape, compiled.output_formats, compiled.input_formats[0]) == (
+        (2, 3),
+        x.format,
+        (x.format,),
+    )
+    assert x.format.layout.major_to_minor == (0, 1) and jax.profiler.device_memory_profile()
+    for thing in (
+        x.device,
+        x.device.default_memory(),
+        x.device.client,
+        compiled,
+        compiled.runtime_executable(),
+    ):
+        for name in [name for name in dir(thing) if not name.startswith("_")]:
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                getattr(thing, name)()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="UNIMPLEMENTED"):
+        np.from_dlpack(x)
+
+
+@on_xpu
+def test_references_and_nan_debugging():
+    reference = jax.new_ref(jnp.zeros(2))
+    for _ in range(2):
+        jax.jit(lambda r: r.__setitem__(0, r[0] + 5))(reference)
+    assert reference[...].tolist() == [10, 0]
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        jnp.sqrt(-1.0)
+
+
+@on_xpu
+def test_callbacks_outlive_the_lowering_that_made_them():
+    def loaded():
+        function = jax.jit(lambda x: jax.pure_callback(np.negative, x, x))
+        return function.lower(1.0).compile().runtime_executable()
+
+    executable = loaded()
+    jax.clear_caches(), gc.collect()
+    with xpujax.options(matmul="tf32"):
+        assert executable.execute([jnp.float32(2)])[0] == -2
