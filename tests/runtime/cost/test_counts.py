@@ -7,6 +7,7 @@ import pytest
 
 import xpujax
 from benchmarks import workloads
+from examples import kernels
 from tests.runtime.cost.instrumented import measured
 from xpujax.runtime import isa
 from xpujax.runtime.chip import load_chip
@@ -183,3 +184,18 @@ def test_a_clusters_cores_share_its_bandwidth():
     near, shared = (Buffer(space.value, space, F32, size) for space in (Space.LOCAL, Space.SHARED))
     copy = isa.Dma((const(size),), Tile(near, ZERO, (1,)), Tile(shared, ZERO, (1,)))
     assert seconds(copy, clusters=8, cores=64) == pytest.approx(64 * 4 * size / CHIP.shared.bandwidth)
+
+
+EXAMPLES = {
+    "broadcast_add": (f32(301, 203), f32(203)),
+    "row_sum": (f32(21, 5003),),
+    "column_sum": (f32(301, 203),),
+    "softmax": (f32(601, 2050),),
+    "matmul": (f32(301, 203), f32(203, 150)),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_example_kernels_count_as_they_run(name):
+    (launch,) = xpujax.jit(getattr(kernels, name)).lower(*EXAMPLES[name]).program.launches
+    assert_counts_match(launch.kernel)

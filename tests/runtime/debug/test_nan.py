@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import xpujax
+from xpujax import kps
 
 X = np.linspace(-2, 2, 24).reshape(4, 6).astype(np.float32)
 
@@ -144,3 +145,17 @@ def test_what_is_masked_or_inherited_is_clean(function, x):
 def unchecked(function, x):
     with xpujax.options(check_nan=False):
         return xpujax.jit(function)(x)
+
+
+@pytest.mark.parametrize("sanitize", [False, True])
+def test_inside_a_hand_written_kernel(sanitize):
+    def kernel(x, out):
+        row = kps.local(6)
+        kps.gm2lm(x[kps.core_id()], row)
+        kps.elementwise_unary(row, row, lambda v: jnp.where(v > 0, jnp.log(v), -1))
+        kps.elementwise_unary(row, row, jnp.sqrt)  # here
+        kps.elementwise_unary(row, row, jnp.exp)
+        kps.lm2gm(row, out[kps.core_id()])
+
+    function = kps.call(kernel, X, clusters=1, cores=4)
+    assert failure(function, X, check_nan=True, sanitize=sanitize).startswith(marked_line(kernel))
