@@ -14,7 +14,8 @@ from tests.xpujax.viewer.browser import open_browser
 # Each waits until the page has drawn what the action asked for.
 _SETTLED = """
 const done = arguments[0];
-const wait = () => (document.querySelector("[aria-busy=true]") ? setTimeout(wait) : requestAnimationFrame(end));
+const isBusy = () => document.querySelector("[aria-busy=true]");
+const wait = () => (isBusy() ? setTimeout(wait) : requestAnimationFrame(end));
 const end = () => done(performance.now() - start);
 wait();
 """

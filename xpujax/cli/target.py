@@ -34,6 +34,9 @@ _DTYPES = {
         dtype.name.replace("bool", "pred"),
     )
 }
+_PYTHON_TARGET = re.compile(
+    r"(?P<file>.+?\.py)(?::+\s*(?P<name>[\w.]*)(?:\((?P<call>.*)\)|[\s:](?P<rest>.*))?)?", re.IGNORECASE
+)
 _HOW = "write a shape like f32[8,128], a tree like {w: bf16[4,4], b: bf16[4]}, or a Python literal"
 
 
@@ -51,8 +54,9 @@ def load(arguments: argparse.Namespace) -> Lowered:
     chosen = {name: value for name in ("chip", "matmul") if (value := getattr(arguments, name))}
     target = arguments.target.strip()
     with options(**chosen):
-        if match := re.fullmatch(r"(.+\.py)(?::+\s*([\w.]*))?", target, re.IGNORECASE):
-            return _from_python(Path(match[1]), match[2], arguments.arguments, arguments.donate)
+        if match := _PYTHON_TARGET.fullmatch(target):
+            words = [match["call"] or match["rest"] or "", *arguments.arguments]
+            return _from_python(Path(match["file"]), match["name"], words, arguments.donate)
         if arguments.arguments or arguments.donate:
             raise OptionError(f"{target} is read as StableHLO, which states its own arguments")
         return from_stablehlo(sys.stdin.buffer.read() if target == "-" else Path(target).read_bytes())
@@ -61,7 +65,7 @@ def load(arguments: argparse.Namespace) -> Lowered:
 def _from_python(file: Path, name: str | None, words: Sequence[str], donate: Sequence[int] | None) -> Lowered:
     if not name:
         raise OptionError(f"say which function to compile, as in {file}:main")
-    args, kwargs = parse_arguments(words)
+    args, kwargs = _parse_arguments(words)
     shapes = _shapes_in((args, kwargs))
     is_wide = any(jax.dtypes.canonicalize_dtype(x.dtype, True) != x.dtype for x in shapes)
     with _naming_the_users_line(), jax.enable_x64(True) if is_wide else contextlib.nullcontext():
@@ -72,6 +76,8 @@ def _from_python(file: Path, name: str | None, words: Sequence[str], donate: Seq
                     return lowered
                 case (built, tuple() | list() as built_args) if callable(built):
                     return jit(built, donate_argnums=donate).lower(*built_args)  # type: ignore[no-any-return]
+        if isinstance(function, jax.stages.Wrapped) and not donate:
+            donate = _donated_by_jax(function, args, kwargs)
         if not isinstance(function, Jitted) or donate:
             function = jit(
                 function,
@@ -80,6 +86,13 @@ def _from_python(file: Path, name: str | None, words: Sequence[str], donate: Seq
                 donate_argnums=donate,
             )
         return function.lower(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+def _donated_by_jax(jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
+    """`jax.jit` forgets its donations when it is called inside another function."""
+    infos = [jax.tree.leaves(info) for info in jitted.trace(*args, **kwargs).args_info[0]]
+    traced = [k for k, x in enumerate(args) if len(infos) == len(args) or _shapes_in(x)]
+    return [k for k, leaves in zip(traced, infos, strict=False) if any(leaf.donated for leaf in leaves)]
 
 
 def _find(file: Path, name: str) -> Any:
@@ -110,22 +123,27 @@ def _shapes_in(tree: Any) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.ShapeDtypeStruct)]
 
 
-def parse_arguments(words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
-    """Shapes become `ShapeDtypeStruct`s. The shell may have split one at its spaces."""
-    args: list[Any] = []
-    kwargs: dict[str, Any] = {}
-    text = ""
-    for position, word in enumerate(words, 1):
-        text = f"{text} {word}".strip()
-        if sum(map(text.count, "([{")) > sum(map(text.count, ")]}")) and position < len(words):
-            continue
-        keyword = re.match(r"(\w+)\s*=", text)
-        value = _parse(text[keyword.end() if keyword else 0 :].strip(" ,"))
-        if keyword:
-            kwargs[keyword[1]] = value
+def _split(text: str) -> Iterator[str]:
+    """At the spaces and commas that are outside brackets and quotes, wherever the shell has split."""
+    depth, piece = 0, ""
+    for token in re.findall(r"""'[^']*'|"[^"]*"|\s*=\s*|.""", text):
+        depth += (token in "([{") - (token in ")]}")
+        if depth > 0 or token.strip(", \t"):
+            piece += token
+        elif piece:
+            yield piece
+            piece = ""
+    yield from filter(None, [piece])
+
+
+def _parse_arguments(words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
+    """Shapes become `ShapeDtypeStruct`s."""
+    args, kwargs = [], {}
+    for text in _split(" ".join(words)):
+        if keyword := re.fullmatch(r"(\w+)\s*=\s*(.*)", text):
+            kwargs[keyword[1]] = _parse(keyword[2])
         else:
-            args.append(value)
-        text = ""
+            args.append(_parse(text))
     return args, kwargs
 
 

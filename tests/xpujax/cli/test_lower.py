@@ -16,6 +16,7 @@ def tree(params, x, scale=1.0, axes=(0,)):
     return (x @ params["w"] + params["rest"][0] * scale).sum(axes)
 def build(width):
     return layer, [jax.ShapeDtypeStruct((width, width), "float32")] * 2
+update = jax.jit(lambda n, x: x * n, static_argnums=0, donate_argnums=1)
 def sample(key):
     return jax.random.bits(key, (4,))
 """
@@ -80,15 +81,25 @@ def test_every_kernel_has_its_reasons(run):
 @pytest.mark.parametrize(
     "shapes",
     [
-        ("F32[8, 128]", " float32 [128,64] "),
+        ("F32[8, 128]", " float32[128,64] "),
         ("f32[8,", "128]", "f32[128x64]"),
-        ("f32[8,128],", "w=f32[128,64]"),
+        ("f32[8,128],", "w = f32[128,64]"),
+        ("f32[8,128],f32[128,64]",),
     ],
 )
 def test_shapes_as_people_type_them(run, shapes):
     assert run("lower", "model.py:layer", *shapes, "--stage", "graph") == run(
         "lower", *LAYER, "--stage", "graph"
     )
+
+
+@pytest.mark.parametrize("arguments", ["(f32[8,128], f32[128,64])", " f32[8,128] f32[128,64]"])
+def test_shapes_in_the_target_itself(run, arguments):
+    assert run("lower", f"model.py:layer{arguments}") == run("lower", *LAYER)
+
+
+def test_jax_jit_keeps_its_donation(run):
+    assert run("lower", "model.py:update", "3", "f32[4]").endswith("return arg0\n")
 
 
 def test_trees_literals_keys_and_wide_types(run):
