@@ -212,12 +212,23 @@ def pad(x: Value, filler: Value, low: Sequence[int], high: Sequence[int], interi
     return elementwise(functools.partial(select, inside), nearest, filler)
 
 
+def _is_view_of_parameter(x: Value) -> bool:
+    while x.node and isinstance(x.op, ops.View) and len(x.node.inputs) == 1:
+        x = x.node.inputs[0]
+    return x.node is None
+
+
 def concatenate(parts: Sequence[Value], dimension: int) -> Value:
     shape = resized(parts[0].shape, dimension, sum(part.shape[dimension] for part in parts))
     filled = [part for part in parts if part.size]
     if len(filled) == 1:
         return filled[0]
-    by_selection = math.prod(shape) * len(filled) <= 4 * _SMALL or shape[dimension] == len(filled) <= 4
+    # Selection computes every part at every position, so large parts have to be few and mere loads.
+    by_selection = (
+        math.prod(shape) * len(filled) <= 4 * _SMALL
+        or shape[dimension] == len(filled) <= 4
+        or (len(filled) == 2 and all(map(_is_view_of_parameter, filled)))
+    )
     result, start = empty(parts[0].dtype, shape), 0
     for part in filled:
         extent = part.shape[dimension]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
 import itertools
@@ -223,7 +224,7 @@ class _Importer:
         self.extents: dict[Graph, tuple[int, int]] = {}  # each graph's ops and nesting, once inlined
         self.values: dict[Any, tuple[Value, ...]] = {}
         self.problems: dict[str, None] = {}
-        self.locations: dict[Any, tuple[Source, str]] = {}
+        self.locations: dict[int, tuple[Source, str]] = {}
         self.attribute = functools.cache(self._attribute)
         self.types: dict[Any, tuple[Type, ...]] = {}
         self.partitions = getattr(_optional(module, "mhlo.num_partitions"), "value", 1)
@@ -361,7 +362,8 @@ class _Importer:
 
         Ops share most of their stacks, so each part is read once.
         """
-        if (known := self.locations.get(location)) is not None:
+        key = _identity(location)
+        if (known := self.locations.get(key)) is not None:
             return known
         source, primitive = UNKNOWN, ""
         if depth > _MOST_FRAMES:
@@ -383,7 +385,7 @@ class _Importer:
                 source = Source((source.frames[0]._replace(function=location.name_str),))
             else:
                 primitive = location.name_str.rpartition("/")[2].removesuffix(":") or primitive
-        self.locations[location] = source, primitive
+        self.locations[key] = source, primitive
         return source, primitive
 
     def _attribute(self, attribute: Any) -> Any:
@@ -403,6 +405,13 @@ class _Importer:
             return attribute.value_bytes.decode(errors="surrogateescape")
         if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
             return attribute.value
+        if stablehlo.DotAlgorithm.isinstance(attribute):
+            algorithm = stablehlo.DotAlgorithm(attribute)
+            types = algorithm.lhs_precision_type, algorithm.rhs_precision_type, algorithm.accumulation_type
+            return {
+                "types": tuple(str(x).lower() for x in types),
+                "passes": algorithm.num_primitive_operations,
+            }
         for kind, fields in _STRUCTURES.items():
             if kind.isinstance(attribute):
                 values = {field: getattr(kind(attribute), field) for field in fields}
@@ -425,6 +434,18 @@ _STRUCTURES = {
     )
 }
 _ELEMENT_NAMES = {"i1": "bool", "complex<f32>": "c64", "complex<f64>": "c128"}
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _identity(location: Any) -> int:
+    """MLIR keeps one copy of each location, but its bindings hash a new wrapper each time."""
+    capsule = location._CAPIPtr
+    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
 
 
 def _dtype(element_type: Any) -> DType:

@@ -9,6 +9,7 @@ from xpujax.lowering.expand.registry import Operation, native
 from xpujax.lowering.expand.windows import Window, padded, read_windows
 from xpujax.lowering.graph import Value
 from xpujax.lowering.ops import axes
+from xpujax.runtime.dtypes import BY_NAME, F32
 from xpujax.runtime.expr import ZERO
 
 
@@ -23,7 +24,14 @@ def _dot_general(op: Operation) -> Value:
         return [known[d] if d in known else next(free_axes) for d in range(x.rank)]
 
     (left, right), mode = op.inputs, op.attrs.get("mode", "")
-    return build.contract(left, axes_of(left, "lhs"), right, axes_of(right, "rhs"), op.dtype, op.shape, mode)
+    summed, algorithm = op.dtype, op.attrs.get("algorithm")
+    # Several passes only approach the operands' own precision, which one pass has here.
+    if algorithm and algorithm["passes"] == 1 and left.dtype.is_float and right.dtype.is_float:
+        left_type, right_type, summed = (BY_NAME.get(name, F32) for name in algorithm["types"])
+        left, right = build.convert(left, left_type), build.convert(right, right_type)
+        mode = "tf32" if "tf32" in algorithm["types"] else ""
+    product = build.contract(left, axes_of(left, "lhs"), right, axes_of(right, "rhs"), summed, op.shape, mode)
+    return build.convert(product, op.dtype)
 
 
 @native("dot")

@@ -7,7 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from xpujax.lowering import build, host, ops
@@ -162,3 +164,13 @@ for _target, _name, _function in (
     ("@ProductOfElementaryHouseholderReflectors", "householder_product", lax.linalg.householder_product),
 ):
     rule(_target, on=INEXACT, how=How.HOST)(functools.partial(_on_host, _function, _name))
+
+
+@rule("@lapack_*", on=INEXACT, how=How.HOST)
+def _lapack(op: Operation) -> Sequence[Value]:
+    """What JAX emits for linear algebra in a module that it lowers for the CPU."""
+    assert op.standalone
+    jax.jit(lax.linalg.cholesky).trace(np.eye(1)).lower(lowering_platforms=("cpu",))  # loads LAPACK
+    return emit(
+        ops.HostCall(op.name[1:], host.module_on_cpu(op.standalone), fallback=True), op.inputs, op.types
+    )

@@ -45,6 +45,7 @@ class Operation:
     regions: tuple[Graph, ...]
     types: Sequence[Type]
     chip: Chip
+    standalone: Callable[[], str] | None = None  # as in `ops.Hlo`
 
     def __getitem__(self, attribute: str) -> Any:
         if attribute not in self.attrs:
@@ -83,6 +84,11 @@ class Rule:
 
 # By op name, without "stablehlo."; a custom call goes by "@" and its target.
 RULES: dict[str, Rule] = {}
+
+
+def rule_name(op: str) -> str:
+    """A family of custom calls can share one rule, under their prefix and "_*"."""
+    return op if op in RULES or op[0] != "@" else f"{op.partition('_')[0]}_*"
 
 
 def rule(*names: str, on: frozenset[str] = ANY, how: How = How.EXPANDED) -> Callable[[_E], _E]:

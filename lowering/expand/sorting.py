@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from xpujax.lowering import build, ops
 from xpujax.lowering.emit.top_k import top_k_bytes
@@ -19,43 +20,64 @@ from xpujax.lowering.expand.registry import (
 )
 from xpujax.lowering.graph import Value
 from xpujax.lowering.rewrite import emit
+from xpujax.runtime.chip import Chip
 from xpujax.runtime.dtypes import I32
-from xpujax.runtime.expr import Expr, arg
+from xpujax.runtime.expr import Expr, arg, clamp
 
 
-def _sorted(inputs: Sequence[Value], dimension: int, before: Expr) -> Sequence[Value]:
+def _along(
+    dimension: int, inputs: Sequence[Value], order_rows: Callable[..., Sequence[Value]]
+) -> Sequence[Value]:
+    """Applies a function that works along the last dimension."""
     if len({x.shape for x in inputs}) != 1:
         raise Unsupported("its operands differ in shape")
     rank = inputs[0].rank
-    dimension %= rank
-    if inputs[0].shape[dimension] == 1 or not inputs[0].size:
-        return inputs
-    order = [*(d for d in range(rank) if d != dimension), dimension]
-    rows = [build.transpose(x, order) for x in inputs]
-    results = emit(ops.Sort(before), rows, [x.type for x in rows])
+    order = [*(d for d in range(rank) if d != dimension % rank), dimension % rank]
+    results = order_rows(*(build.transpose(x, order) for x in inputs))
     return [build.transpose(x, [order.index(d) for d in range(rank)]) for x in results]
+
+
+def _sorted(before: Expr, *rows: Value) -> Sequence[Value]:
+    if rows[0].shape[-1] == 1 or not rows[0].size:
+        return rows
+    return emit(ops.Sort(before), rows, [x.type for x in rows])
+
+
+def _first(k: int, rows: Sequence[Value]) -> list[Value]:
+    return [build.section(x, x.rank - 1, 0, min(k, x.shape[-1])) for x in rows]
+
+
+def _largest(x: Value, k: int, key_of: Callable[[Expr], Expr], chip: Chip) -> Sequence[Value]:
+    key, other_key = (key_of(arg(side, x.dtype)) for side in range(2))
+    if x.size and top_k_bytes(x.dtype, key, k) <= chip.local.capacity // 2:
+        shape = (*x.shape[:-1], min(k, x.shape[-1]))
+        return emit(ops.TopK(key), [x], [(x.dtype, shape), (I32, shape)])
+    return _first(k, _sorted(key > other_key, x, build.iota(x.shape, x.rank - 1)))
 
 
 @native("sort")
 def _sort(op: Operation) -> Sequence[Value]:
-    return _sorted(op.inputs, op.attrs.get("dimension", -1), scalar_function(op.regions[0])[0])
+    before = scalar_function(op.regions[0])[0]
+    return _along(op.attrs.get("dimension", -1), op.inputs, functools.partial(_sorted, before))
 
 
 @native("chlo.top_k", "@mhlo.topk", on=ANY - COMPLEX)
 def _top_k(op: Operation) -> Sequence[Value]:
-    x, k = op.inputs[0], op.shape[-1]
-    key, other_key = (total_order_key(arg(side, x.dtype)) for side in range(2))
-    if x.size and top_k_bytes(x.dtype, key, k) <= op.chip.local.capacity // 2:
-        shape = (*x.shape[:-1], min(k, x.shape[-1]))
-        return emit(ops.TopK(key), [x], [(x.dtype, shape), (I32, shape)])
-    ranked = _sorted([x, build.iota(x.shape, x.rank - 1)], -1, key > other_key)
-    return [build.section(column, x.rank - 1, 0, min(k, x.shape[-1])) for column in ranked]
+    return _largest(op.inputs[0], op.shape[-1], total_order_key, op.chip)
 
 
 @rule("@ApproxTopK", on=FLOATS)
 def _approximate_top_k(op: Operation) -> Sequence[Value]:
     """The exact answer is as good an approximation as any."""
-    dimension = op["mhlo.backend_config"]["reduction_dim"]
-    ranked = _sorted(op.inputs[: len(op.types)], dimension, scalar_function(op.regions[0])[0])
-    k = min(op.shape[dimension], op.inputs[0].shape[dimension])
-    return [build.section(column, dimension, 0, k) for column in ranked]
+    dimension, before = op["mhlo.backend_config"]["reduction_dim"], scalar_function(op.regions[0])[0]
+    k, left, right = op.shape[dimension], arg(0, op.dtype), arg(1, op.dtype)
+    key_of = {left > right: total_order_key, left < right: lambda x: ~total_order_key(x)}.get(before)
+
+    def best(x: Value, *others: Value) -> Sequence[Value]:
+        if key_of is None:
+            return _first(k, _sorted(before, x, *others))
+        values, positions = _largest(x, k, key_of, op.chip)
+        at = [*ops.axes(values.shape)[:-1], clamp(build.index_arg(0, I32), 0, x.shape[-1] - 1)]
+        return [values, *(build.view(other, values.shape, at, [positions]) for other in others)]
+
+    return _along(dimension, op.inputs[: len(op.types)], best)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from xpujax.lowering import build
 from xpujax.lowering.expand.custom_calls import TARGET
-from xpujax.lowering.expand.registry import ANY, RULES, Operation, Unsupported
+from xpujax.lowering.expand.registry import ANY, RULES, Operation, Unsupported, rule_name
 from xpujax.lowering.graph import Graph, Node, Value
 from xpujax.lowering.ops import Hlo
 from xpujax.lowering.rewrite import rewrite
@@ -35,7 +35,7 @@ def expand(graph: Graph, chip: Chip) -> Graph:
 
 
 def _expanded(node: Node, op: Hlo, chip: Chip) -> Sequence[Value]:
-    rule = RULES.get(op.name)
+    rule = RULES.get(rule_name(op.name))
     if rule is None:
         raise Unsupported("the chip has no kernel for it")
     if not op.has_effects and all(0 in value.shape for value in node.outputs):
@@ -43,8 +43,10 @@ def _expanded(node: Node, op: Hlo, chip: Chip) -> Sequence[Value]:
     if rule.kinds != ANY and not any(rule.support(x.dtype) for x in node.inputs + node.outputs):
         raise Unsupported(f"it is not defined for {node.output.dtype}")
     try:
-        outputs = rule.expand(Operation(op.name, op.attrs, node.inputs, op.regions, node.types, chip))
-    except (LookupError, TypeError, ValueError):
+        outputs = rule.expand(
+            Operation(op.name, op.attrs, node.inputs, op.regions, node.types, chip, op.standalone)
+        )
+    except (ArithmeticError, LookupError, TypeError, ValueError):
         if op.name[0] != "@" or op.name[1:] == TARGET:
             raise
         raise Unsupported(

@@ -122,6 +122,12 @@ def test_top_k_too_large_for_local_memory_is_a_sort():
     check(lambda x: lax.top_k(x, 700), np.random.default_rng(0).integers(0, 99, (2, 900)).astype(np.float32))
 
 
+def test_approximate_top_k_is_exact():
+    x = normal(np.random.default_rng(0), 50, 3)
+    values, positions = xpujax.jit(lambda x: lax.approx_min_k(x, 4, reduction_dimension=0))(x)
+    assert_agree((values, positions), (np.sort(x, 0)[:4], np.argsort(x, 0)[:4].astype(np.int32)))
+
+
 def test_a_combiner_may_branch():
     def larger(a, b):
         return lax.cond(a > b, lambda: a, lambda: b)
@@ -205,6 +211,15 @@ def test_rng_has_its_distribution(distribution, mean, deviation):
     case = op_cases.op("rng", [(2.0, "T"), (5.0, "T"), op_cases.sizes(10_000)], "10000xT", attribute)
     (x,) = xpujax.from_stablehlo(op_cases.module(case, [F32])).compile()(*op_cases.arguments(F32))
     np.testing.assert_allclose([x.mean(), x.std()], [mean, deviation], atol=deviation / 25)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "last_place"), [("BF16_BF16_F32", 0), ("TF32_TF32_F32", 1), ("BF16_BF16_F32_X6", 2)]
+)
+def test_a_dot_algorithm_sets_the_precision_of_the_operands(algorithm, last_place):
+    x = np.full((2, 2), 1 + 2**-10 + 2**-20, np.float32)
+    product = xpujax.jit(lambda x: lax.dot(x, np.eye(2, dtype="f"), precision=algorithm))(x)
+    np.testing.assert_array_equal(product, [1, 1 + 2**-10, x[0, 0]][last_place])
 
 
 def test_bit_casts_between_widths():

@@ -38,7 +38,7 @@ def names_in(graph):
 
 
 def test_every_rule_has_a_case_and_every_case_a_rule():
-    assert sorted([*op_cases.CASES, *THROUGH_JAX]) == sorted(registry.op_names())
+    assert sorted([*op_cases.CASES, *THROUGH_JAX, "@lapack_*"]) == sorted(registry.op_names())
 
 
 def run_in_xla(case, dtypes, arguments):
@@ -77,6 +77,13 @@ def test_host_op_agrees_with_xla(name):
     assert RULES[name].how is How.HOST
     assert lowered.compile().report().host_steps
     assert_agree(lowered.compile()(*arguments), jax.jit(function)(*arguments))
+
+
+def test_lapack_calls_in_a_module_for_the_cpu_agree_with_xla():
+    function, arguments = on_each(jax.numpy.linalg.inv, [x for x in COLUMNS if RULES["@lapack_*"].support(x)])
+    text = jax.jit(function).lower(*arguments).as_text()
+    assert "@lapack_" in text
+    assert_agree(xpujax.from_stablehlo(text).compile()(*arguments), jax.jit(function)(*arguments))
 
 
 @pytest.mark.parametrize("name", registry.primitive_names())
