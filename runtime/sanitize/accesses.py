@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xpujax.runtime import isa
@@ -146,9 +146,9 @@ class Checks:
         return [isa.Signal(-len(self.faults), tuple(values), condition, True, shape, tiles, held)]
 
 
-def fill(buffer: Buffer, value: Callable[[Expr], Expr]) -> Instruction:
-    """Sets each element from its index. One core does it for shared memory: the first to run."""
-    step = isa.Map(whole(buffer), (), (Tile(buffer, ZERO, (1,)),), (value(lane(0, buffer.size)),))
+def fill(buffer: Buffer, value: Expr) -> Instruction:
+    """Shared memory is filled by one core: the first to run."""
+    step = isa.Map(whole(buffer), (), (Tile(buffer, ZERO, (1,)),), (value,))
     return step if buffer.space is isa.Space.LOCAL else on_first_core(step)
 
 

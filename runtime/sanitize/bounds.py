@@ -33,18 +33,23 @@ def guarded(kernel: Kernel) -> Kernel:
 
 def scrub(kernel: Kernel, unwritten: set[Buffer]) -> list[Instruction]:
     """Memory that may be read before it is written starts as NaN or -1, so that every run is alike."""
-    return [
-        fill(buffer, lambda _, dtype=buffer.dtype: const(math.nan if dtype.is_float else -1, dtype))  # type: ignore[misc]
-        for buffer in kernel.buffers
-        if buffer in unwritten and not kernel.trusted
-    ]
+    buffers = () if kernel.trusted else filter(unwritten.__contains__, kernel.buffers)
+    return [fill(x, const(math.nan if x.dtype.is_float else -1, x.dtype)) for x in buffers]
+
+
+def _keeps_its_promise(loop: isa.For) -> bool:
+    last = highest(loop.stop) - 1
+    last -= (last - loop.start.lo) % loop.step if loop.start.is_const else 0
+    return loop.counter.lo <= loop.start.lo and last <= loop.counter.hi
 
 
 class Bounds:
     def __init__(self, kernel: Kernel, checks: Checks) -> None:
         self.checks = checks
-        # A register's bounds are only a promise.
-        self.unpromised = {x: var(x.attr[0], x.dtype) for x in registers(kernel.body)}
+        # A register's bounds are only a promise, and so are a counter's unless its loop bears them out.
+        loops = (step for step in isa.walk(kernel.body) if isinstance(step, isa.For))
+        unsure = registers(kernel.body) | {loop.counter for loop in loops if not _keeps_its_promise(loop)}
+        self.unpromised = {x: var(x.attr[0], x.dtype) for x in unsure}
 
     def around(
         self, step: Instruction, steps: Sequence[Instruction], on_indices: Sequence[Instruction] = ()

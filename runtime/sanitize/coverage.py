@@ -9,6 +9,7 @@ from xpujax.runtime import isa
 from xpujax.runtime.expr import FALSE, ONE, Expr
 from xpujax.runtime.isa import Block, Buffer, Kernel, Space
 from xpujax.runtime.sanitize.accesses import Access, accesses, all_accesses, highest, registers
+from xpujax.runtime.sanitize.partition import published
 from xpujax.runtime.walk import find, substitute
 
 _MOST_FACTS = 8  # for one buffer, which keeps the proof linear in a kernel's length
@@ -19,7 +20,11 @@ Written = dict[Buffer, tuple[Access, ...]]
 def maybe_unwritten(kernel: Kernel) -> set[Buffer]:
     """The local and shared buffers with a read that no earlier write is known to cover."""
     prover = _Prover(kernel)
-    prover.block(kernel.body, {}, {})
+    opening = [x for x in published(kernel) if not x.tile.index and not _variables(x)]
+    if opening:
+        prover.block(kernel.body[:1], {}, {})
+    known = {write.buffer: (write,) for write in opening if not prover.overlays[write.buffer]}
+    prover.block(kernel.body[bool(opening) :], known, {})
     return prover.unproven
 
 

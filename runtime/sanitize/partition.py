@@ -1,4 +1,4 @@
-"""Proves that the cores of a launch write disjoint parts of an array. Such arrays need no shadow."""
+"""Proves that the cores of a launch keep out of each other's way in a buffer, which then needs no stamps."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 
 from xpujax.runtime import isa
 from xpujax.runtime.expr import ZERO, Expr, const, minimum, terms
-from xpujax.runtime.isa import Block, Buffer, Kernel
-from xpujax.runtime.sanitize.accesses import Access, accesses
+from xpujax.runtime.isa import Block, Buffer, Kernel, Space
+from xpujax.runtime.sanitize.accesses import Access, accesses, all_accesses, highest, registers
 from xpujax.runtime.walk import find, substitute
 
 Path = tuple[isa.Instruction, ...]  # the loops and branches around an instruction
@@ -76,3 +76,34 @@ def _axes(store: Access, steps: dict[Expr, int]) -> list[tuple[int, int]] | None
                 return None
         axes.append((abs(stride), total))
     return axes + [(abs(step), counter.hi + 1) for counter, step in steps.items()]
+
+
+def is_private(kernel: Kernel, buffer: Buffer) -> bool:
+    """Whether each core keeps to its own equal share of a shared buffer."""
+    share, unknown = buffer.size // kernel.cores, registers(kernel.body)
+
+    def stays_inside(access: Access) -> bool:
+        start = access.tile.offset - isa.core_id(kernel.cores) * share
+        return (
+            not access.tile.index
+            and unknown.isdisjoint(find([start, *access.shape], "var"))
+            and highest(-start - access.reach(-1)) <= 0
+            and highest(start + access.reach(1)) < share
+        )
+
+    return all(stays_inside(access) for access in all_accesses(kernel.body) if access.buffer == buffer)
+
+
+def published(kernel: Kernel) -> list[Access]:
+    """The writes of a kernel that opens with its first core filling shared memory, and then a barrier."""
+    match kernel.body:
+        case (isa.If(condition=condition, body=body, otherwise=()), isa.Barrier(), *_):
+            if condition is isa.core_id(kernel.cores).eq(0) and not any(map(isa.blocks, body)):
+                return [x for x in all_accesses(body) if x.writes and x.buffer.space is Space.SHARED]
+    return []
+
+
+def is_published(kernel: Kernel, buffer: Buffer) -> bool:
+    """Whether a shared buffer is only read after that opening."""
+    is_written_later = any(x.writes and x.buffer == buffer for x in all_accesses(kernel.body[1:]))
+    return not is_written_later and any(write.buffer == buffer for write in published(kernel))

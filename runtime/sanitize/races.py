@@ -15,7 +15,7 @@ from xpujax.runtime.expr import FALSE, Expr, lane, select, var
 from xpujax.runtime.isa import Buffer, Instruction, Kernel, Space, Tile
 from xpujax.runtime.sanitize import taint
 from xpujax.runtime.sanitize.accesses import Access, Checks, Inputs, all_accesses, on_first_core, whole
-from xpujax.runtime.sanitize.partition import written_once
+from xpujax.runtime.sanitize.partition import is_private, is_published, written_once
 from xpujax.runtime.sanitize.reports import Scene
 from xpujax.runtime.sanitize.shadow_memory import LEDGER, Layout, Word
 
@@ -40,21 +40,9 @@ class Races:
         self.has_rounds = any(isinstance(step, isa.Barrier) for step in isa.walk(kernel.body))
         self.read = {homes[buffer] for buffer in kernel.read}
         self.watched: set[Buffer] = set()
-        self.fills = []  # those that are not known to be
-        for home in dict.fromkeys(
-            homes[buffer] for buffer in homes if buffer in kernel.written or buffer in fills
-        ):
-            aliases = [buffer for buffer in homes if homes[buffer] == home]
-            count = written_once(kernel, aliases) if home.space is Space.GLOBAL else None
-            if home in fills and (count != home.size or home in kernel.read):
-                self.fills.append(home)
-            sharers = {
-                Space.GLOBAL: kernel.clusters * kernel.cores,
-                Space.SHARED: kernel.cores,
-                Space.LOCAL: 1,
-            }
-            if home in self.fills or (count is None and sharers[home.space] > 1):
-                self.watched.add(home)
+        self.fills: list[Buffer] = []  # those that are not proved to be filled before they are read
+        for home in dict.fromkeys(homes[x] for x in homes if x in kernel.written or x in fills):
+            self._consider(home, home in fills)
         self.accesses = list(
             dict.fromkeys(x for x in all_accesses(kernel.body) if homes[x.buffer] in self.watched)
         )
@@ -62,6 +50,20 @@ class Races:
         self.per_core = max(len(self.accesses), 1)
         self.per_round = self.per_core * kernel.clusters * kernel.cores
         self.mine = _ROUND + (self.cluster * kernel.cores + self.core) * self.per_core
+
+    def _consider(self, home: Buffer, must_fill: bool) -> None:
+        kernel, aliases = self.kernel, [buffer for buffer, own in self.homes.items() if own == home]
+        if home.space is Space.GLOBAL:
+            count = written_once(kernel, aliases)
+            if must_fill and (count != home.size or home in kernel.read):
+                self.fills.append(home)
+            is_safe = home not in self.fills and (count is not None or kernel.clusters * kernel.cores == 1)
+        elif home.space is Space.SHARED and kernel.cores > 1:
+            is_safe = aliases == [home] and (is_private(kernel, home) or is_published(kernel, home))
+        else:
+            is_safe = True
+        if not is_safe:
+            self.watched.add(home)
 
     def prologue(self) -> list[Instruction]:
         if not self.watched:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from xpujax.runtime import isa
 from xpujax.runtime.dtypes import BOOL, I32, I64
-from xpujax.runtime.expr import ZERO, Expr, arg, const, maximum, select, var
+from xpujax.runtime.expr import ZERO, Expr, arg, const, lane, maximum, select, var
 from xpujax.runtime.isa import Buffer, Instruction, Kernel, Space, Tile
 from xpujax.runtime.sanitize.accesses import Access, Checks, Inputs, accesses, all_accesses, controls, fill
 from xpujax.runtime.sanitize.coverage import overlays
@@ -73,7 +73,9 @@ class Taint:
         self.starts = [0]
         for read in self.reads:
             self.starts.append(self.starts[-1] + read.buffer.size)
-        self.first_code = {x: self.starts[-1] - start for x, start in zip(self.reads, self.starts, strict=False)}
+        self.first_code = {
+            x: self.starts[-1] - start for x, start in zip(self.reads, self.starts, strict=False)
+        }
         self.dtype = I32 if self.starts[-1] < I32.limits[1] else I64
         self.sound = const(0, self.dtype)
         reached = _reached(kernel, unwritten)
@@ -91,7 +93,7 @@ class Taint:
         return [*resets, *(self._forget(buffer) for buffer in self.shadows if buffer in self.unwritten)]
 
     def _forget(self, buffer: Buffer) -> Instruction:
-        return fill(self.shadows[buffer], lambda index: (-1 - index).to(self.dtype))
+        return fill(self.shadows[buffer], (-1 - lane(0, buffer.size)).to(self.dtype))
 
     # The taint of values
 

@@ -56,19 +56,18 @@ def call(
     leaves, out_tree = jax.tree.flatten(out_shape)
     if not all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves):
         raise mistake(f"out_shape takes arrays or jax.ShapeDtypeStructs, not {out_shape!r}")
-    outputs = [jax.core.ShapedArray(tuple(leaf.shape), element_type(leaf.dtype).numpy) for leaf in leaves]
-    outputs = out_tree.unflatten(outputs)
+    outputs = jax.tree.map(
+        lambda x: jax.core.ShapedArray(tuple(x.shape), element_type(x.dtype).numpy), out_shape
+    )
+    outputs = outputs if isinstance(outputs, tuple | list) else [outputs] * (outputs is not None)
     written = inspect.unwrap(kernel.func if isinstance(kernel, functools.partial) else kernel)
     title = re.sub(r"\W+", "_", name or getattr(written, "__name__", "")).strip("_") or "kernel"
     code = getattr(written, "__code__", None)
     source = Source((Frame(code.co_filename, code.co_firstlineno, title),)) if code else caller_source()
 
     def launch(*inputs: Any) -> Any:
-        arguments = (
-            *jax.tree.map(jax.typeof, inputs),
-            *(outputs if isinstance(outputs, tuple | list) else [outputs]),
-        )
-        traced = _Kernel(kernel, title, source, engine, clusters, cores, arguments, len(leaves))
+        arguments = (*jax.tree.map(jax.typeof, inputs), *outputs)
+        traced = _Kernel(kernel, title, source, engine, clusters, cores, arguments, out_tree.num_leaves)
         traced.on(current_options().chip)
         return out_tree.unflatten(kps_call_p.bind(*jax.tree.leaves(inputs), kernel=traced))
 

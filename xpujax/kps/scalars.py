@@ -193,6 +193,10 @@ class Scalar:
         return f"<run-time {'integer' if self.expr.dtype is INDEX else self.expr.dtype.numpy}>"
 
 
+# Most of `jax.numpy` is jitted, and so takes apart what it is given before it looks for `__jax_array__`.
+jax.tree_util.register_pytree_node(Scalar, lambda x: ([x.__jax_array__()], None), lambda _, parts: parts[0])
+
+
 def apply(function: Callable[..., Any], *scalars: Any) -> Scalar:
     """A scalar `jax.numpy` function of run-time scalars and numbers."""
     return Scalar(evaluate(function, [operand(x) for x in scalars]))

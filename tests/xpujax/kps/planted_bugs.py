@@ -118,7 +118,9 @@ def broadcast_is_configured_for_a_larger_input(x, out, bug):
     kps.lm2gm(tile, out + mine())
 
 
-@matrix_bug(r"out-of-bounds read of left\[64\].* on matrix unit 0", (X.reshape(8, 8) @ X.reshape(8, 8)).ravel())
+@matrix_bug(
+    r"out-of-bounds read of left\[64\].* on matrix unit 0", (X.reshape(8, 8) @ X.reshape(8, 8)).ravel()
+)
 def product_slides_off_its_tile(x, out, bug):
     left, total = kps.local((8, 8)), kps.local((8, 8))
     kps.gm2lm(x, left)
