@@ -70,7 +70,7 @@ class KernelCheck:
     ok: bool = True
     error: float = 0.0  # its own, against the CPU on the same inputs
     drift: float = 0.0  # so far, against the whole function run on the CPU
-    unjudged: int = 0  # elements whose value rounding could decide
+    unjudged: int = 0  # elements that rounding could decide, or that the CPU cannot compute
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,8 @@ class Comparison:
     def _caveat(self) -> Iterator[str]:
         if count := sum(kernel.unjudged for kernel in self.kernels):
             most = max(self.kernels, key=lambda kernel: kernel.unjudged)
-            yield f"Too close to call, so not judged: {count:,} elements, most of them in {most.name}."
+            why = "they are too close to call, or the CPU has no such op"
+            yield f"{count:,} elements, chiefly of {most.name}, were not judged: {why}."
 
     def _growth(self, rows: int | None) -> Iterator[str]:
         kernels = self.kernels

@@ -15,9 +15,11 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from xpujax import jitted
 from xpujax.comparison import rounding
 from xpujax.comparison.naming import inner_jaxprs, name_p
 from xpujax.comparison.rounding import Slack
+from xpujax.runtime.options import options
 from xpujax.runtime.source import UNKNOWN, Frame, Source
 
 
@@ -79,8 +81,8 @@ def bind(primitive: Any, params: dict[str, Any], *inputs: Any) -> list[Any]:
 
 
 @functools.lru_cache(1024)
-def _compiled(primitive: Any, params: tuple[tuple[str, Any], ...]) -> Any:
-    return jax.jit(functools.partial(bind, primitive, dict(params)))
+def _compiled(primitive: Any, params: tuple[tuple[str, Any], ...], jit: Any = jax.jit) -> Any:
+    return jit(functools.partial(bind, primitive, dict(params)))
 
 
 def evaluate_op(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -95,9 +97,27 @@ def evaluate_op(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
 
 
 def apply(eqn: Any, inputs: Sequence[Tracked], caller: Source = UNKNOWN) -> list[Tracked]:
+    try:
+        return _apply_once(eqn, inputs) if eqn.effects else _apply_on_cpu(eqn, inputs, caller)
+    except NotImplementedError:  # how JAX says that the op has no CPU lowering
+        return _apply_on_chip(eqn, inputs)
+
+
+def _apply_on_chip(eqn: Any, inputs: Sequence[Tracked]) -> list[Tracked]:
+    """A hand-written kernel, for one, cannot be judged, but what follows it needs its results."""
+    function = _compiled(eqn.primitive, tuple(eqn.params.items()), jitted.jit)
+    with options(debug_level=0):
+        results = pure = list(map(on_host, function(*(x.value for x in inputs))))
+        if any(x.pure is not x.value for x in inputs):
+            pure = list(map(on_host, function(*(x.pure for x in inputs))))
+    return [
+        Tracked(*parts, Given(parts[0]))
+        for parts in zip(results, rounding.unknown(results), pure, strict=True)
+    ]
+
+
+def _apply_on_cpu(eqn: Any, inputs: Sequence[Tracked], caller: Source) -> list[Tracked]:
     values, evaluate = [x.value for x in inputs], functools.partial(evaluate_op, eqn)
-    if eqn.effects:
-        return _apply_once(eqn, inputs)
     results = evaluate(values)
     pure = results if all(x.pure is x.value for x in inputs) else evaluate([x.pure for x in inputs])
     slacks = rounding.slacks_after(eqn, evaluate, values, [x.slack for x in inputs], results)

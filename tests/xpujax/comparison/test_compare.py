@@ -7,14 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend import core
+from jax.interpreters import mlir
 
 import xpujax
 from benchmarks import workloads
+from xpujax import kps
 from xpujax.comparison.naming import with_names
 from xpujax.computation import Computation
 from xpujax.lowering import build
 from xpujax.lowering.expand.registry import RULES
-from xpujax.runtime.expr import apply
+from xpujax.runtime.expr import apply, clamp
 from xpujax.runtime.source import UNKNOWN
 
 
@@ -119,6 +122,47 @@ def test_a_fault_in_a_later_trip_of_a_loop():
 
     first = xpujax.compare(lambda xs: lax.scan(cell, xs[0], xs), np.arange(20).reshape(5, 4) // 4).first
     assert (first.launch, first.source) == (3, line_of(cell, "platform_dependent"))
+
+
+def test_a_jitted_library_function_is_blamed_on_the_call_that_went_wrong(monkeypatch):
+    def function(x):
+        small = jax.nn.silu(x)
+        large = jax.nn.silu(x * 100)
+        return small + large
+
+    plant(
+        monkeypatch,
+        "exponential",
+        lambda op: build.elementwise(lambda x: apply("exp", clamp(x, -5, 5)), *op.inputs),
+    )
+    assert xpujax.compare(function, normal(20)).first.source == line_of(function, "x * 100")
+
+
+def test_a_primitives_own_lowering_is_checked_against_its_portable_one():
+    cube_p = core.Primitive("cube")
+    cube_p.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(cube_p, mlir.lower_fun(lambda x: x**3, multiple_results=False))
+    xpujax.ops.register_lowering(cube_p, lambda x: jnp.abs(x) * x * x)
+    assert xpujax.compare(cube_p.bind, np.abs(normal(9))).ok
+    first = xpujax.compare(transformer, BLOCKS, TOKENS, middle=cube_p.bind).first
+    assert (first.op, first.source) == ("cube", line_of(transformer, "middle(hidden)"))
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+def test_a_hand_written_kernel_is_checked_against_a_reference(factor):
+    def scale(x, out):
+        tile = kps.local(8)
+        kps.read_data(tile, x, 8)
+        kps.elementwise_unary(tile, tile, lambda element: element * factor)
+        kps.write_data(out, tile, 8)
+
+    def function(x):
+        kernel = kps.call(scale, x, clusters=1, cores=1)
+        return lax.platform_dependent(kernel(x), cpu=lambda x: x * 2, default=kernel)
+
+    found = xpujax.compare(function, normal(8))
+    assert [(kernel.ok, kernel.unjudged) for kernel in found.kernels] == [(True, 8), (factor == 2, 0)]
+    assert found.ok or found.first.source == line_of(function, "platform_dependent")
 
 
 def test_a_nan_differs_from_a_number():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import linecache
 import runpy
 
 import jax
@@ -213,6 +214,23 @@ def test_stablehlo_is_its_own_source_and_other_files_are_not_read(show, tmp_path
     page.click("#why a", "<stablehlo>:2")
     assert "stablehlo.sine" in page.read("#source .selected")[0]
     assert "not for the page" not in report.to_html()
+
+
+def test_a_hand_written_kernel_in_a_notebook_cell(show, monkeypatch):
+    cell = """\
+def copy(x, out):
+    tile = kps.local(8)
+    kps.read_data(tile, x, 8)
+    kps.write_data(out, tile, 8)
+function = xpujax.jit(lambda x: kps.call(copy, x, clusters=1, cores=1)(x))
+"""
+    monkeypatch.setitem(linecache.cache, "<cell 1>", (len(cell), None, cell.splitlines(True), "<cell 1>"))
+    names = {"kps": xpujax.kps, "xpujax": xpujax}
+    exec(compile(cell, "<cell 1>", "exec"), names)
+    page = show(names["function"].lower(np.ones(8, "f4")).report())
+    page.click("#stages button", "kernels")
+    page.click("#source .row", "kps.write_data")
+    assert page.kernels == {"copy_0"} and "dma" in "".join(page.read("#ir .selected"))
 
 
 def test_a_program_that_does_not_fit_opens_on_its_buffers(show):
