@@ -33,5 +33,10 @@ def assert_agree(actual, expected, scale=1):
         np.testing.assert_allclose(mine, theirs, rtol=relative, atol=max(relative * typical, flushed))
 
 
+def xla_jit(function):
+    """The reference has to be right, not fast, and compiling it is most of what a test costs."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def check(function, *arguments, scale=1):
-    assert_agree(xpujax.jit(function)(*arguments), jax.jit(function)(*arguments), scale)
+    assert_agree(xpujax.jit(function)(*arguments), xla_jit(function)(*arguments), scale)

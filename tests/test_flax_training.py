@@ -7,6 +7,7 @@ import numpy as np
 import optax
 
 import xpujax
+from tests.agreement import xla_jit
 
 STEPS = 20
 
@@ -59,7 +60,7 @@ def assert_follows_the_cpu(model, optimizer, inputs, labels):
     start = params, variables, moments, jax.random.key(1)
     with xpujax.options(strict=True):
         losses = curve(xpujax.jit(step))
-    np.testing.assert_allclose(losses, curve(jax.jit(step)), rtol=1e-3)
+    np.testing.assert_allclose(losses, curve(xla_jit(step)), rtol=1e-3)
     assert losses[-1] < losses[0] / 2
 
 

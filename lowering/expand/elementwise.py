@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import ml_dtypes
@@ -187,7 +188,7 @@ def _with_bits_of(x: Value, dtype: DType, shape: dtypes.Shape) -> Value:
         shifted: Sequence[Expr] = [
             e.bitcast(narrow).to(wide) << k * narrow.bits for k, e in enumerate(elements)
         ]
-        return functools.reduce(Expr.__or__, shifted).bitcast(dtype)
+        return functools.reduce(operator.or_, shifted).bitcast(dtype)
 
     return build.elementwise(joined, *build.columns(build.reshape(x, (*shape, ratio))))
 

@@ -31,7 +31,7 @@ def _is_complex(x: Value | Expr) -> bool:
 
 def _touches_complex(node: Node) -> bool:
     exprs = [node.op.expr] if isinstance(node.op, ops.Map) else []
-    return any(map(_is_complex, (*node.inputs, *node.outputs, *postorder(exprs))))
+    return any(map(_is_complex, node.inputs + node.outputs)) or any(map(_is_complex, postorder(exprs)))
 
 
 def split_complex(graph: Graph) -> Graph:
@@ -158,7 +158,7 @@ class _Splitter:
                 }
                 op = ops.Sort(_split([op.before], sides)[0])
             case ops.Dot():
-                return _dot(op, *(self.parts[x] for x in node.inputs), types[0])
+                return _dot(op, self.parts[node.inputs[0]], self.parts[node.inputs[1]], types[0])
             case ops.HostCall():
                 packed = [_pack(self.parts[x]) for x in node.inputs]
                 results = emit(_on_packed(op, node), packed, map(_packed_type, node.types))

@@ -1,10 +1,12 @@
+import io
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import xpujax
-from xpujax.lowering import limits
+from xpujax.lowering import importer, limits
 
 F = "tensor<f32>"
 
@@ -115,6 +117,14 @@ def test_brackets_that_would_overflow_the_parser_are_refused(text):
 def test_brackets_in_strings_and_comments_do_not_count():
     text = f"\ufeff// {'(' * 2000}\r\n" + main(f'return %x : {F} loc("{"[" * 2000}\\"")')
     assert xpujax.from_stablehlo(text).compile()(2.0) == [2]
+
+
+def test_text_bytecode_and_portable_artifacts_are_all_read():
+    exported = jax.export.export(jax.jit(jnp.negative))(np.float32(2))
+    bytecode = io.BytesIO()
+    importer.parse(exported.mlir_module()).operation.write_bytecode(bytecode)
+    for form in (exported.mlir_module(), bytecode.getvalue(), exported.mlir_module_serialized):
+        assert xpujax.from_stablehlo(form).compile()(2.0) == [-2]
 
 
 def test_tuples_are_their_leaves():

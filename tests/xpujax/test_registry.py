@@ -8,7 +8,7 @@ import pytest
 from jaxlib.mlir.dialects import stablehlo
 
 import xpujax
-from tests.agreement import assert_agree
+from tests.agreement import assert_agree, xla_jit
 from tests.lowering import op_cases
 from xpujax import callbacks, registry
 from xpujax.cli import main
@@ -96,7 +96,7 @@ def test_primitive_agrees_with_xla(name):
     function, arguments = on_each(uses()[name], entries)
     with jax.enable_x64(True):
         executable = xpujax.jit(function).lower(*arguments).compile()
-        expected = jax.jit(function)(*arguments)
+        expected = xla_jit(function)(*arguments)
         assert_agree(executable(*arguments), expected)
     assert bool(executable.report().host_steps) == (How.HOST in entries.values())
 

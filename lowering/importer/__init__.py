@@ -1,0 +1,70 @@
+"""Reads StableHLO into the graph IR. Nothing else in `lowering` touches MLIR."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container
+from typing import Any
+
+from jax.interpreters.mlir import make_ir_context
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from xpujax.lowering import limits
+from xpujax.lowering.graph import Type
+from xpujax.lowering.importer.attributes import QUANTIZED, leaf_types
+from xpujax.lowering.importer.mlir_ops import decomposed, functions_of, mlir_lock
+from xpujax.lowering.importer.reader import Module, NeedsDecomposition, Reader
+from xpujax.runtime.errors import CompileError
+
+__all__ = ["Module", "import_module", "module_text", "parse", "signature"]
+
+# JAX does not load the dialect of quantized types, so the parser is what refuses them.
+_QUANT_TYPE = re.compile(r':(\d+):\d+: `!"quant"<"(.*?)">`')
+
+
+def parse(text: str | bytes) -> Any:
+    """An MLIR module from StableHLO text, MLIR bytecode or a portable artifact."""
+    limits.check("the size in bytes", len(text), limits.MAX_MODULE_BYTES)
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    context = make_ir_context()
+    try:
+        if data.startswith(b"ML\xefR"):
+            return stablehlo.deserialize_portable_artifact(context, data)
+        limits.check_text(data)
+        return ir.Module.parse(data.removeprefix(b"\xef\xbb\xbf"), context)
+    except (ir.MLIRError, ValueError) as error:
+        if quantized := _QUANT_TYPE.search(str(error)):
+            line, type_ = quantized.groups()
+            raise CompileError(f"<stablehlo>:{line}: {QUANTIZED}: !quant.{type_}") from None
+        raise CompileError(f"malformed StableHLO: {error}") from None
+
+
+def module_text(module: Any, complete: bool = False) -> str:
+    """Only a `complete` text has the source lines and the large constants."""
+    limit = None if complete else 64
+    return str(module.operation.get_asm(large_elements_limit=limit, enable_debug_info=complete))
+
+
+def import_module(module: Any, has_rule: Container[str]) -> Module:
+    """CHLO ops and composites stay whole if their name `has_rule`, and are decomposed if not."""
+    with mlir_lock, module.context, ir.Location.unknown():
+        try:
+            return Reader(module.operation, has_rule).run()
+        except NeedsDecomposition:
+            return Reader(decomposed(module, has_rule), has_rule).run()
+
+
+def signature(module: Any, side: str = "results") -> tuple[str, list[Type]]:
+    """The module's name and the types of its "results" or "inputs", without the cost of importing it."""
+    with mlir_lock, module.context:
+        operation = module.operation
+        main = functions_of(operation).get("main")
+        if main is None:
+            raise CompileError("malformed StableHLO: there is no function @main")
+        try:
+            listed = getattr(main.attributes["function_type"].value, side)
+            types = [leaf for x in listed for leaf in leaf_types(x)]
+        except ValueError as error:
+            raise CompileError(f"cannot compile this program: {error}") from None
+        return operation.attributes["sym_name"].value if "sym_name" in operation.attributes else "main", types

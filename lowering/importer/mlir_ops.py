@@ -1,0 +1,117 @@
+"""Walking and editing MLIR operations."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Container, Iterator
+from typing import Any
+
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir.dialects import func, stablehlo
+
+from xpujax.runtime.errors import CompileError
+
+SHIELD = "xpujax.shielded"  # marks a CHLO op that hides from decomposition as a custom call
+mlir_lock = threading.RLock()
+
+
+def operations(operation: Any) -> Iterator[Any]:
+    for region in operation.regions:
+        for block in region.blocks:
+            for inner in list(block.operations):
+                yield from operations(inner.operation)
+                yield inner.operation
+
+
+@functools.cache
+def _register_passes() -> None:
+    stablehlo.register_stablehlo_passes()
+
+
+def decomposed(module: Any, has_rule: Container[str]) -> Any:
+    _register_passes()
+    copy = module.operation.clone(False).operation
+    for operation in operations(copy):
+        if operation.name.startswith("chlo.") and operation.name in has_rule:
+            attributes = {name: operation.attributes[name] for name in operation.attributes}
+            attributes |= {"call_target_name": ir.StringAttr.get(operation.name), SHIELD: ir.UnitAttr.get()}
+            types, place = [result.type for result in operation.results], ir.InsertionPoint(operation)
+            shield = ir.Operation.create(
+                "stablehlo.custom_call",
+                types,
+                list(operation.operands),
+                attributes,
+                loc=operation.location,
+                ip=place,
+            )
+            for old, new in zip(operation.results, shield.results, strict=True):
+                old.replace_all_uses_with(new)
+            operation.erase()
+    try:
+        passmanager.PassManager.parse("builtin.module(func.func(chlo-legalize-to-stablehlo))").run(copy)
+    except ir.MLIRError as error:
+        raise CompileError(f"cannot decompose CHLO: {error}") from None
+    copy.attributes[SHIELD] = ir.UnitAttr.get()
+    return copy
+
+
+def functions_of(module: Any) -> dict[str, Any]:
+    return {
+        operation.attributes["sym_name"].value: operation.operation
+        for operation in module.regions[0].blocks[0].operations
+        if operation.operation.name == "func.func"
+    }
+
+
+def optional(operation: Any, attribute: str) -> Any:
+    try:
+        return operation.attributes[attribute]
+    except KeyError:
+        return ()
+
+
+def callees(operation: Any) -> list[str]:
+    attributes = operation.attributes
+    named = [attributes[key] for key in ("callee", "decomposition") if key in attributes]
+    listed = optional(operation, "called_computations")
+    return [symbol.value for symbol in (*named, *listed)]
+
+
+class Standalone:
+    """Writes one op as a module of its own, with the constants and the functions that it uses."""
+
+    def __init__(self, module: Any, operation: Any, functions: dict[str, Any]) -> None:
+        self.module, self.operation, self.functions = module, operation, functions
+
+    def __call__(self) -> str:
+        original = self.operation
+        with mlir_lock, original.context, ir.Location.unknown():
+            module = ir.Module.create()
+            signature = [x.type for x in original.operands], [x.type for x in original.results]
+            block = func.FuncOp("main", signature, ip=ir.InsertionPoint(module.body)).add_entry_block()
+            with ir.InsertionPoint(block):
+                copy = self._copy(list(block.arguments))
+                func.ReturnOp(list(copy.results))
+            pending = [copy]
+            copied: set[str] = set()
+            while pending:
+                user = pending.pop()
+                for name in {name for each in (user, *operations(user)) for name in callees(each)} - copied:
+                    copied.add(name)
+                    pending.append(self.functions[name].clone(ir.InsertionPoint(module.body)).operation)
+            return str(module)
+
+    def _copy(self, operands: list[Any]) -> Any:
+        attributes = {name: self.operation.attributes[name] for name in self.operation.attributes}
+        if attributes.pop(SHIELD, None) is not None:
+            name, types = attributes.pop("call_target_name").value, [x.type for x in self.operation.results]
+            return ir.Operation.create(name, types, operands, attributes)
+        copy = self.operation.clone().operation
+        for position, operand in enumerate(operands):
+            copy.operands[position] = operand
+        for inner in list(operations(copy)):
+            for position, operand in enumerate(inner.operands):
+                if getattr(operand.owner, "name", "") == "stablehlo.constant":  # it may lie outside
+                    inner.operands[position] = operand.owner.operation.clone(ir.InsertionPoint(inner)).result
+        return copy

@@ -1,0 +1,196 @@
+"""Reads a module into the graph IR, op for op."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+from xpujax.lowering import limits
+from xpujax.lowering.graph import Graph, Node, Type, Value
+from xpujax.lowering.importer.attributes import elements, leaf_types, plain
+from xpujax.lowering.importer.locations import Locations
+from xpujax.lowering.importer.mlir_ops import SHIELD, Standalone, callees, functions_of, optional
+from xpujax.lowering.ops import Hlo
+from xpujax.lowering.rewrite import rewrite
+from xpujax.runtime import dtypes
+from xpujax.runtime.errors import CompileError
+from xpujax.runtime.source import UNKNOWN, Source
+
+_DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
+_MOST_PROBLEMS = 20
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    graph: Graph
+    donated: frozenset[int]
+    sources: tuple[Source, ...]  # of the parameters
+
+    def without_tokens(self) -> Module:
+        """The module without the parameters and results by which JAX orders effects between calls."""
+        graph, made = self.graph, {}
+        for param in graph.params:
+            if param.dtype is dtypes.TOKEN:
+                made[param] = Node(Hlo("create_token", {}), (), [param.type], UNKNOWN, "create_token")
+        if not made:
+            return self
+        kept = [k for k, param in enumerate(graph.params) if param not in made]
+        results = tuple(x for x in graph.results if x.dtype is not dtypes.TOKEN)
+        graph = Graph(tuple(graph.params[k] for k in kept), (*made.values(), *graph.nodes), results)
+        return dataclasses.replace(
+            self,
+            graph=rewrite(graph, lambda _: None, {param: node.output for param, node in made.items()}),
+            donated=frozenset(new for new, old in enumerate(kept) if old in self.donated),
+            sources=tuple(self.sources[k] for k in kept),
+        )
+
+
+class NeedsDecomposition(Exception):
+    pass
+
+
+class Reader:
+    """A tuple is imported as its leaves, so each MLIR value stands for any number of values."""
+
+    def __init__(self, module: Any, has_rule: Container[str]) -> None:
+        self.module, self.has_rule = module, has_rule
+        self.functions = functions_of(module)
+        self.graphs: dict[str, Graph | None] = {}
+        self.extents: dict[Graph, tuple[int, int]] = {}  # each graph's ops and nesting, once inlined
+        self.values: dict[Any, tuple[Value, ...]] = {}
+        self.problems: dict[str, None] = {}
+        self.locations = Locations()
+        self.attribute = functools.cache(plain)
+        self.types: dict[Any, tuple[Type, ...]] = {}
+        self.partitions = getattr(optional(module, "mhlo.num_partitions"), "value", 1)
+        self.scope, self.depth, self.count = "", 0, 0
+
+    def run(self) -> Module:
+        name = "main" if "main" in self.functions or len(self.functions) != 1 else next(iter(self.functions))
+        graph = self.function(name, UNKNOWN)
+        if self.problems:
+            lines = [f"  {line}" for line in itertools.islice(self.problems, _MOST_PROBLEMS)]
+            raise CompileError("\n".join(["cannot compile this program:", *lines]))
+        main = self.functions[name]
+        arguments = list(main.regions[0].blocks[0].arguments)
+        marks = optional(main, "arg_attrs")
+        marked = {k for k, attrs in enumerate(marks) if any(mark in attrs for mark in _DONATION_MARKS)}
+        owners = [k for k, argument in enumerate(arguments) for _ in self.values[argument]]
+        title = self.module.attributes["sym_name"].value if "sym_name" in self.module.attributes else name
+        return Module(
+            title.removeprefix("jit_"),
+            graph,
+            frozenset(leaf for leaf, k in enumerate(owners) if k in marked),
+            tuple(self.source(arguments[k].location) for k in owners),
+        )
+
+    def function(self, name: str, caller: Source) -> Graph:
+        if name not in self.functions or not len(self.functions[name].regions[0].blocks):
+            raise CompileError(f"malformed StableHLO: there is no function @{name}")
+        if name not in self.graphs:
+            function, outer = self.functions[name], self.scope
+            self.graphs[name], self.scope = None, re.sub(r"_\d+$", "", name) if self.depth else ""
+            self.graphs[name] = self.region(function.regions[0], self.source(function.location))
+            self.scope = outer
+        graph = self.graphs[name]
+        if graph is None:
+            raise CompileError(f"{caller}: @{name} calls itself, and the chip has no recursion")
+        return graph
+
+    def region(self, region: Any, source: Source) -> Graph:
+        if len(region.blocks) != 1:
+            raise CompileError(f"{source}: a region has {len(region.blocks)} blocks; StableHLO allows one")
+        limits.check("the nesting of regions and calls", self.depth, limits.MAX_NESTING, source)
+        block = region.blocks[0]
+        self.count += len(block.operations)
+        limits.check("the number of ops", self.count, limits.MAX_OPS)
+        for argument in block.arguments:
+            self.values[argument] = tuple(Value(*leaf) for leaf in self.leaves(argument.type, source))
+        *body, terminator = block.operations
+        self.depth += 1
+        nodes = tuple([self.node(operation.operation) for operation in body])
+        self.depth -= 1
+        graph = Graph(self.read(block.arguments), nodes, self.read(terminator.operands))
+        inner = [self.extents[each] for node in nodes for each in node.op.regions]
+        size, nesting = len(nodes) + sum(n for n, _ in inner), max((d + 1 for _, d in inner), default=0)
+        limits.check("the number of ops after inlining", size, limits.MAX_OPS, source)
+        limits.check("the nesting of regions and calls", nesting, limits.MAX_NESTING, source)
+        self.extents[graph] = size, nesting
+        return graph
+
+    def read(self, values: Any) -> tuple[Value, ...]:
+        return tuple([leaf for value in values for leaf in self.values[value]])
+
+    def node(self, operation: Any) -> Node:
+        name = operation.name.removeprefix("stablehlo.")
+        source, primitive = self.locations.read(operation.location)
+        attrs = self.attributes(operation, name, source)
+        regions = tuple([self.region(region, source) for region in operation.regions])
+        operands, results = list(operation.operands), list(operation.results)
+        inputs = self.read(operands)
+        label = name.rpartition(".")[2]
+        if SHIELD in attrs:
+            name = attrs["call_target_name"]
+            label = name.rpartition(".")[2]
+        elif name == "custom_call":
+            name = f"@{attrs['call_target_name']}"
+            is_ours = name == "@xpujax.call" and isinstance(attrs.get("backend_config"), str)
+            label = attrs["backend_config"].rpartition(" ")[0] if is_ours else name[1:].rpartition(".")[2]
+            regions = tuple([self.function(callee, source) for callee in callees(operation)])
+        elif name == "composite" and attrs["name"].startswith("chlo.") and attrs["name"] in self.has_rule:
+            name, attrs = attrs["name"], attrs.get("composite_attributes", {})
+            label = name.rpartition(".")[2]
+        elif name in ("composite", "func.call"):
+            regions = (self.function(callees(operation)[0], source),)
+        elif name == "get_tuple_element":
+            members = operands[0].type
+            sizes = [len(self.leaves(members.get_type(k), source)) for k in range(attrs["index"] + 1)]
+            inputs = inputs[sum(sizes[:-1]) : sum(sizes)]
+        elif name == "sdy.manual_computation" and self.partitions > 1:
+            self.problems[f"{source}: shard_map spans several devices, and this is one chip"] = None
+        elif name.startswith("chlo.") and name not in self.has_rule and SHIELD not in self.module.attributes:
+            raise NeedsDecomposition
+        types = [self.leaves(result.type, source) for result in results]
+        standalone = None if "tuple" in name else Standalone(self.module, operation, self.functions)
+        op = Hlo(name, attrs, (primitive, self.scope), standalone, regions=regions)
+        node = Node(op, inputs, itertools.chain.from_iterable(types), source, label)
+        outputs = iter(node.outputs)
+        for result, leaves in zip(results, types, strict=True):
+            self.values[result] = tuple(itertools.islice(outputs, len(leaves)))
+        return node
+
+    def attributes(self, operation: Any, name: str, source: Source) -> dict[str, Any]:
+        """The bindings abort on a dense attribute of complex numbers, so only what is needed is read."""
+        attributes = operation.attributes
+        keys = list(attributes)
+        if name == "constant":
+            dtype, shape = self.leaves(operation.result.type, source)[0]
+            if dtype.kind == "complex":
+                return {"value": elements(attributes[keys.index("value")], dtype, shape)}
+            keys = ["value"]
+        elif name == "composite" and attributes["name"].value not in self.has_rule:
+            keys = ["name"]
+        elif name == "custom_call" and SHIELD not in keys:
+            target = attributes["call_target_name"].value
+            keys = keys if f"@{target}" in self.has_rule else ["call_target_name"]
+        elif name.startswith("chlo.") and name not in self.has_rule:
+            keys = []
+        return {key: self.attribute(attributes[key]) for key in keys}
+
+    def leaves(self, mlir_type: Any, source: Source) -> tuple[Type, ...]:
+        if known := self.types.get(mlir_type):
+            return known
+        try:
+            return self.types.setdefault(mlir_type, tuple(leaf_types(mlir_type)))
+        except ValueError as error:
+            self.problems[f"{source}: {error}"] = None
+            return ((dtypes.F32, ()),)
+
+    def source(self, location: Any) -> Source:
+        return self.locations.read(location)[0]
