@@ -10,8 +10,9 @@ import string
 import threading
 from pathlib import Path
 
-from xpujax.runtime.native import abi, engine
+from xpujax.runtime.native import abi
 from xpujax.runtime.native.cache import cached
+from xpujax.runtime.native.codegen import compile_object, link, python_function
 from xpujax.runtime.native.host import host
 
 _PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
@@ -24,9 +25,9 @@ class Driver:
         # LLVM's reset of the floating-point state marks the x87 registers as full, so that fmod gives NaN.
         emms = "call void @llvm.x86.mmx.emms()" if platform.machine() == "x86_64" else ""
         text = template.substitute(numbers, RECORD_WORDS=abi.RECORD_WORDS, EMPTY_X87_STACK=emms)
-        code = cached("driver", host(), lambda: engine.compile_object(text, host()))
-        imports = {name: engine.python_function(name) for name in _PYTHON_FUNCTIONS}
-        library = engine.link(code, ["drive", "reset_pool", "add_worker"], imports)
+        code = cached("driver", host(), lambda: compile_object(text, host()))
+        imports = {name: python_function(name) for name in _PYTHON_FUNCTIONS}
+        library = link(code, ["drive", "reset_pool", "add_worker"], imports)
         word = ctypes.c_int64
         self.drive = ctypes.PYFUNCTYPE(word, word, word, word, word)(library["drive"])
         self._reset_pool = ctypes.PYFUNCTYPE(None)(library["reset_pool"])

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from xpujax.backend import abi
-from xpujax.runtime.native import engine
+from xpujax.runtime.native import codegen
 from xpujax.runtime.native.host import host
 from xpujax.runtime.program import ALIGNMENT
 
@@ -73,13 +73,15 @@ class Front:
 
     def __init__(self, **handlers: Callable[..., Any]) -> None:
         source = _source()
-        imports = {name: engine.python_function(name) for name in re.findall(r"declare \w+ @(Py\w+)", source)}
+        imports = {
+            name: codegen.python_function(name) for name in re.findall(r"declare \w+ @(Py\w+)", source)
+        }
         imports |= {f"python_{name}": id(thing) for name, thing in {**handlers, "none": None}.items()}
         entries = dict.fromkeys(range(abi.SLOTS + abi.LAYOUT_SLOTS), "unimplemented") | abi.NATIVE
         entries |= {getter.slot: _getter_name(getter) for getter in abi.GETTERS.values()}
         entries |= {query.value: query.name for query in abi.Query}
         exports = {*entries.values(), "donate", "layouts", "closing", "queries_in_flight"}
-        library = engine.link(engine.compile_object(source, host()), exports, imports)
+        library = codegen.link(codegen.compile_object(source, host()), exports, imports)
         library.detach()
 
         self.do_nothing: int = library["succeed"]
@@ -102,7 +104,7 @@ class Front:
     def capsule(self) -> object:
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
         name, _ = self._heap.text("pjrt_c_api")
-        return signature(engine.python_function("PyCapsule_New"))(self._table, name, None)
+        return signature(codegen.python_function("PyCapsule_New"))(self._table, name, None)
 
     def _close(self) -> None:
         """Ctrl-C abandons a compile on jaxlib's own thread, which must leave Python before Python ends."""
