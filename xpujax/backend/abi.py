@@ -225,6 +225,6 @@ class Heap:
 def fill(record: int, **answers: int | tuple[int, ...]) -> None:
     """Stores what each named getter is to give for `record`."""
     for name, answer in answers.items():
-        values = list(answer) if isinstance(answer, tuple) else [answer]
+        values: list[Any] = list(answer) if isinstance(answer, tuple) else [answer]
         getter = GETTERS[name]
         (ctypes.c_int64 * getter.words).from_address(record + 8 * getter.first)[:] = values

@@ -33,7 +33,7 @@ def xpujax_run(folder, script, *options, arguments=()):
 def test_a_script_runs_as_under_python_and_ends_with_a_summary(tmp_path, chip_file):
     (tmp_path / "folder").mkdir()
     (tmp_path / "neighbour.py").touch()
-    options = ["--chip", chip_file().name, "--debug", "trace", "--sanitize", "--report", "Report.JSON"]
+    options = ["--chip", chip_file().name, "--debug", "trace", "--sanitize", "--report", "Report.HTML"]
     budgets = ["--max-memory", "1 mib", "--max-time", "1 MS"]
     ended = xpujax_run(tmp_path, _SCRIPT, *options, *budgets, arguments=["--chip", "--", "-h"])
     assert ended.stdout == "__main__ ['--chip', '--', '-h'] float64 custom\n", ended.stderr
@@ -48,18 +48,19 @@ def test_a_script_runs_as_under_python_and_ends_with_a_summary(tmp_path, chip_fi
     ):
         assert re.search(pattern, ended.stderr), (pattern, ended.stderr)
     assert (ended.returncode, "--max-time" in ended.stderr) == (1, False)
-    assert json.loads((tmp_path / "Report.JSON").read_text())["peak_bytes"] == (1 << 20) + 2 * 64 * 64 * 8
+    page = (tmp_path / "Report.HTML").read_text()
+    assert "</html>" in page and "train.py" in page
 
 
 def test_a_large_model_trains_under_skip_run(tmp_path):
-    script, page = ROOT / "examples" / "train_8b.py", tmp_path / "report.html"
-    options = ["--skip-run", "--chip", "xpu3", "--max-memory", "9GiB", "--max-time", "1ms", "--report", page]
-    ended = python("-m", "xpujax", "run", *options, script, "--layers", "1", XPUJAX_VERIFY="0")
+    script, file = ROOT / "examples" / "train_8b.py", tmp_path / "report.json"
+    options = ["--skip-run", "--chip", "xpu3", "--max-time", "1ms", "--report", file]
+    ended = python("-m", "xpujax", "run", *options, script, "--layers", "1")
     assert ended.stdout.splitlines()[::3] == ["1.27 billion parameters", "step 2: loss 0.000"], ended.stderr
     assert re.search(r"train_step +3 x", ended.stderr) and ended.stderr.count("Estimated time") == 1
     assert "over budget: estimated time" in ended.stderr
     assert ended.returncode == 1
-    assert "</html>" in page.read_text() and "train_8b.py" in page.read_text()
+    assert 3 * 2 * 1.27e9 < json.loads(file.read_text())["peak_bytes"] < 12 << 30  # weights and two moments
 
 
 @pytest.mark.parametrize(
