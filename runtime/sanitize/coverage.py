@@ -23,7 +23,7 @@ def maybe_unwritten(kernel: Kernel) -> set[Buffer]:
     opening = [x for x in published(kernel) if not x.tile.index and not _variables(x)]
     if opening:
         prover.block(kernel.body[:1], {}, {})
-    known = {write.buffer: (write,) for write in opening if not prover.overlays[write.buffer]}
+    known: Written = {write.buffer: (write,) for write in opening if not prover.overlays[write.buffer]}
     prover.block(kernel.body[bool(opening) :], known, {})
     return prover.unproven
 

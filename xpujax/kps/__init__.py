@@ -8,8 +8,6 @@ from xpujax.kps.compute import (
     elementwise_ternary,
     elementwise_unary,
     init,
-    mma,
-    reduce,
 )
 from xpujax.kps.data import (
     BroadcastConfig,
@@ -60,7 +58,9 @@ from xpujax.kps.machine import (
     when,
 )
 from xpujax.kps.machine import range_ as range
+from xpujax.kps.matrix import mma
 from xpujax.kps.printing import print_ as print
+from xpujax.kps.reductions import reduce
 from xpujax.kps.refs import Ref, local, shared
 from xpujax.kps.scalars import Scalar, apply, maximum, minimum, where
 from xpujax.kps.scalars import Variable as variable

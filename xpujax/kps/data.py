@@ -10,9 +10,9 @@ from typing import Any
 from xpujax.kps.compute import Function, map_tiles
 from xpujax.kps.dma import copy
 from xpujax.kps.machine import core_id, range_
-from xpujax.kps.refs import Ref, clipped, expect
+from xpujax.kps.refs import Ref, clipped, expect, scratch
 from xpujax.kps.scalars import Integer, Scalar, as_index, integer, maximum, minimum, static
-from xpujax.kps.tracing import current, mistake
+from xpujax.kps.tracing import mistake
 from xpujax.runtime.expr import lane
 from xpujax.runtime.isa import Extents, Space
 
@@ -21,7 +21,7 @@ def _staging(near: Ref, far: Ref) -> Ref:
     """Where `far`'s elements lie in local memory: a DMA cannot convert them."""
     if near.dtype == far.dtype:
         return near
-    return Ref.whole(current().scratch("staging", Space.LOCAL, far.buffer.dtype, near.size), near.shape)
+    return scratch("staging", Space.LOCAL, far.buffer.dtype, near.shape)
 
 
 @contextlib.contextmanager

@@ -53,8 +53,8 @@ def call(
     engine = _UNITS.get(str(unit).strip().lower())
     if engine is None:
         raise mistake(f'unit is "cores" or "matrix", not {unit!r}')
-    leaves, out_tree = jax.tree.flatten(out_shape)
-    if not all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves):
+    out_tree: Any = jax.tree.structure(out_shape)
+    if not all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in jax.tree.leaves(out_shape)):
         raise mistake(f"out_shape takes arrays or jax.ShapeDtypeStructs, not {out_shape!r}")
     outputs = jax.tree.map(
         lambda x: jax.core.ShapedArray(tuple(x.shape), element_type(x.dtype).numpy), out_shape
@@ -79,7 +79,7 @@ def call(
 class _Kernel:
     """A kernel for one signature. It is traced again for each chip, since it may ask for the chip's size."""
 
-    function: Callable[..., None]
+    function: Callable[..., object]
     name: str
     source: Source
     engine: Engine
@@ -136,7 +136,7 @@ class _Kernel:
         trace.inputs.update(params[: self.input_count])
         with trace.active():
             refs = [Ref.whole(param, aval.shape) for param, aval in zip(params, self.avals, strict=True)]
-            if self.function(*jax.tree.structure(self.arguments).unflatten(refs)) is not None:
+            if self.function(*jax.tree.unflatten(jax.tree.structure(self.arguments), refs)) is not None:
                 raise CompileError(
                     f"{self.source}: kernel {self.name} returns a value; it has to write its outputs"
                 )

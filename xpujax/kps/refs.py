@@ -14,7 +14,7 @@ from xpujax.kps.lowering import element_type
 from xpujax.kps.scalars import FARTHEST, Integer, Scalar, as_index, cast, integer, maximum, minimum, static
 from xpujax.kps.tracing import Trace, current, mistake, user_frame
 from xpujax.runtime import isa
-from xpujax.runtime.dtypes import Shape
+from xpujax.runtime.dtypes import DType, Shape
 from xpujax.runtime.expr import ZERO, Expr
 from xpujax.runtime.isa import Buffer, Extents, Space, Tile
 
@@ -173,6 +173,14 @@ def expect(ref: Any, space: Space, role: str) -> Ref:
     if not isinstance(ref, Ref) or ref.buffer.space is not space:
         raise mistake(f"{role} must be in {space.value} memory, but is {ref!r}")
     return ref
+
+
+def scratch(label: str, space: Space, dtype: DType, shape: Shape) -> Ref:
+    """A buffer for a primitive's own use, which the next such primitive uses again."""
+    trace, key = current(), (label, space, dtype, math.prod(shape))
+    if key not in trace.scratch:
+        trace.scratch[key] = trace.declare(*key)
+    return Ref.whole(trace.scratch[key], shape)
 
 
 def _allocate(space: Space, shape: int | Sequence[int], dtype: Any) -> Ref:

@@ -49,7 +49,7 @@ def _on_indices(op: str, left: Expr, right: Expr) -> Expr:
     if op not in ("floordiv", "mod"):
         return _wrapping(op, left, right)
     if right.is_const and right.attr > 0:
-        return left // right.attr if op == "floordiv" else left % right.attr
+        return left // right.lo if op == "floordiv" else left % right.lo
     if right.is_const and right.attr == 0:
         raise mistake("integer division by zero")
     rest = _wrapping("rem", left, right)

@@ -63,10 +63,10 @@ class Trace:
         self.sites: list[Site] = []
         self.buffers: list[Buffer] = []
         self.unnamed: dict[Buffer, FrameType] = {}  # with the frame whose variable will name it
+        self.scratch: dict[tuple[str, Space, DType, int], Buffer] = {}
         self.inputs: set[Buffer] = set()
         self.block: list[Instruction] = []
         self._visible = {isa.cluster_id(clusters), isa.core_id(cores)}
-        self._scratch: dict[tuple[Any, ...], Buffer] = {}
         self._numbers = itertools.count()
         self._open: list[Source] = []  # where each block that is not finished began
 
@@ -89,13 +89,6 @@ class Trace:
     def declare(self, label: str, space: Space, dtype: DType, size: int) -> Buffer:
         self.buffers.append(Buffer(f"{label}.{len(self.buffers)}", space, dtype, size, origin=self.origin()))
         return self.buffers[-1]
-
-    def scratch(self, label: str, space: Space, dtype: DType, size: int) -> Buffer:
-        """A buffer for a primitive's own use, which the next such primitive uses again."""
-        key = label, space, dtype, size
-        if key not in self._scratch:
-            self._scratch[key] = self.declare(label, space, dtype, size)
-        return self._scratch[key]
 
     def register(
         self, prefix: str, dtype: DType = INDEX, lo: int | None = None, hi: int | None = None
