@@ -1,7 +1,7 @@
 """Follows uninitialised values through a kernel, and reports one only where it would matter.
 
 An element's shadow is negative until it is written. From then on it is 0 if the value is sound, and
-otherwise names the read of unwritten memory that the value came from, and the element read.
+otherwise names the read of unwritten memory that the value came from, with its core and element.
 """
 
 from __future__ import annotations
@@ -68,13 +68,14 @@ class Taint:
         self.overlays = overlays(kernel)
         suspects = (x for x in all_accesses(kernel.body) if not x.writes and x.buffer in unwritten)
         self.reads: list[Access] = list(dict.fromkeys(suspects))
-        # Each of these reads has a code for each element of its buffer. Codes count down, so that the
+        # Each of these reads has a code for each core and element. Codes count down, so that the
         # worst of several taints is the one that was read first.
         self.starts = [0]
         for read in self.reads:
-            self.starts.append(self.starts[-1] + read.buffer.size)
+            self.starts.append(self.starts[-1] + kernel.cores * read.buffer.size)
         self.first_code = {
-            x: self.starts[-1] - start for x, start in zip(self.reads, self.starts, strict=False)
+            x: self.starts[-1] - start - isa.core_id(kernel.cores) * x.buffer.size
+            for x, start in zip(self.reads, self.starts, strict=False)
         }
         self.dtype = I32 if self.starts[-1] < I32.limits[1] else I64
         self.sound = const(0, self.dtype)
@@ -105,7 +106,7 @@ class Taint:
         code = self.first_code.get(read)
         if read.buffer in self.shadows:
             shadow = inputs(read.over(self.shadows[read.buffer]))
-            taint = shadow if code is None else select(shadow < 0, code + 1 + shadow, shadow)
+            taint = shadow if code is None else select(shadow < 0, (code + 1).to(self.dtype) + shadow, shadow)
             return select(read.when, taint, 0)
         if code is None:
             return self.sound
@@ -252,10 +253,11 @@ class Taint:
             place = self.starts[-1] - values[0]
             number = bisect.bisect_right(self.starts, place) - 1
             read = self.reads[number]
-            element = f"{read.buffer.name}[{place - self.starts[number]}]"
+            core, index = divmod(place - self.starts[number], read.buffer.size)
+            element = f"{read.buffer.name}[{index}]"
             return scene.report(
                 f"use of uninitialised {element}",
-                scene.line(f"{element} is read before anything is written to it,", read.origin),
+                scene.event("read before any write", read.origin, (scene.cluster, core)),
                 scene.event(f"a value made from it {use(values[1])}", origin),
                 scene.describe(read.buffer),
             )
