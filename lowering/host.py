@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.backend import get_compile_options
 
 from xpujax.runtime.dtypes import Array
+from xpujax.runtime.errors import CompileError
 
 HostFunction = Callable[..., Sequence[Array]]
 
@@ -42,7 +43,10 @@ def module_on_cpu(text: Callable[[], str]) -> HostFunction:
 
     @functools.cache
     def executable() -> Any:
-        return _cpu().client.compile_and_load(text(), [_cpu()], get_compile_options(1, 1))
+        try:
+            return _cpu().client.compile_and_load(text(), [_cpu()], get_compile_options(1, 1))
+        except jax.errors.JaxRuntimeError as error:
+            raise CompileError(f"an op was sent to the host, but XLA cannot run it there: {error}") from None
 
     def run(*arrays: Array) -> list[Array]:
         with cpu_context(), jax.enable_x64(True):

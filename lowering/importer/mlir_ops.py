@@ -103,8 +103,9 @@ class Standalone:
             return str(module)
 
     def _copy(self, operands: list[Any]) -> Any:
-        attributes = {name: self.operation.attributes[name] for name in self.operation.attributes}
-        if attributes.pop(SHIELD, None) is not None:
+        if SHIELD in self.operation.attributes:
+            attributes = {key: self.operation.attributes[key] for key in self.operation.attributes}
+            del attributes[SHIELD]
             name, types = attributes.pop("call_target_name").value, [x.type for x in self.operation.results]
             return ir.Operation.create(name, types, operands, attributes)
         copy = self.operation.clone().operation

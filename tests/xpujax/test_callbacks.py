@@ -145,6 +145,11 @@ def test_the_black_list_sends_ops_to_the_host(names, steps, monkeypatch):
     assert_agree(executable(X), expected if function is mixed else function(X))
 
 
+def test_a_black_listed_constant_may_be_complex():
+    with xpujax.options(black_list="constant"):
+        check(lambda x: x * (1 + 2j), X)
+
+
 def test_the_black_list_leaves_combiners_alone():
     with xpujax.options(black_list="add"):
         assert host_steps(lambda x: x.sum(), X) == []
