@@ -19,6 +19,8 @@ from jax.interpreters import ad, batching, mlir
 
 from xpujax import backend, callbacks, jax_private
 from xpujax.lowering.importer import Module
+from xpujax.runtime.dtypes import Array
+from xpujax.runtime.memory import aligned_copy
 from xpujax.runtime.options import Options, current_options
 from xpujax.runtime.placeholder import Placeholder
 from xpujax.runtime.source import Source
@@ -113,27 +115,38 @@ class Computation:
         return jax.jit(function, donate_argnums=sorted(self.donated))
 
     def run(self, arguments: Sequence[Any], executable: Executable | None = None) -> list[Any]:
-        """Runs on the chip, from anything that JAX takes as an array to `jax.Array`s, or placeholders."""
+        """Runs on the chip, from anything that JAX takes as an array to `jax.Array`s, or placeholders.
+
+        Donated `jax.Array`s are deleted.
+        """
         if executable is None and backend.would_run(arguments):
             return list(self._on_backend(*arguments))
         executable, options = executable or self.executable(), current_options()
+        arrays = [] if options.skip_run else self._as_numpy(arguments)
+        # Other arrays may share a donated one's memory, so the chip overwrites a copy. Each original goes
+        # as soon as it is copied, so that the host never holds them all twice.
+        for position in self.donated:
+            if arrays:
+                arrays[position] = aligned_copy(arrays[position])
+            if isinstance(arguments[position], jax.Array) and not arguments[position].is_deleted():
+                arguments[position].delete()
+        pairs = zip(executable.run_in_place(arrays, options), self.out_avals, strict=True)
         if options.skip_run:
-            results = executable.loaded.run((), options)
-            return [_skipped(x, aval, options) for x, aval in zip(results, self.out_avals, strict=True)]
+            return [_skipped(result, aval, options) for result, aval in pairs]
+        return [jax_private.adopt(result, aval) for result, aval in pairs]
+
+    def _as_numpy(self, arguments: Sequence[Any]) -> list[Array]:
         try:
-            arrays = [
-                np.asarray(x, dtype) if dtype else x for x, dtype in zip(arguments, self._dtypes, strict=True)
-            ]
+            arrays = list(arguments)
             for k in self._special_in:
                 aval = self.in_avals[k]
                 arrays[k] = jax.random.key_data(arrays[k]) if _is_key(aval) else np.zeros(aval.shape, bool)
+            return [np.asarray(x, dtype, order="C") for x, dtype in zip(arrays, self._dtypes, strict=True)]
         except (TypeError, ValueError):
             for position, argument in enumerate(arguments, -len(self.consts)):
                 if isinstance(argument, jax.ShapeDtypeStruct):
                     raise no_data(position, argument) from None
             raise
-        results = executable.run(arrays)
-        return [jax_private.adopt(result, aval) for result, aval in zip(results, self.out_avals, strict=True)]
 
     def derive(self, kind: Hashable, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls `function`, a transformation of this computation, on the chip."""

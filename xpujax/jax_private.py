@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -100,6 +100,17 @@ def load_plugin(platform: str, capsule: object, compile_through: Callable[..., A
         return compile_through(call) if backend.platform == platform else call()
 
     compiler.backend_compile_and_load = compile_and_load
+    # JAX 0.10 counts the chunks of `iter(array)` on the device, where a skip-run would make them none.
+    if hasattr(xla_client.ArrayImpl, "_chunk_iter"):
+        xla_client.ArrayImpl._chunk_iter = _chunks
+
+
+def _chunks(array: Any, size: int) -> Iterator[Any]:
+    if len(array) < size:
+        yield array
+    else:
+        for start in range(0, len(array), size):
+            yield jax.lax.dynamic_slice_in_dim(array, start, min(size, len(array) - start))
 
 
 def plugin_client(platform: str) -> Any:

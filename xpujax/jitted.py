@@ -49,11 +49,7 @@ class _Traced:
         arguments = [*computation.consts, *self.tracers, *leaves]
         if jax_private.is_tracing() or any(isinstance(x, jax.core.Tracer) for x in arguments):
             return self.out_tree.unflatten(xpu_call_p.bind(*arguments, computation=computation))
-        results = computation.run(arguments, executable)
-        for position in computation.donated:
-            if isinstance(arguments[position], jax.Array):
-                arguments[position].delete()
-        return self.out_tree.unflatten(results)
+        return self.out_tree.unflatten(computation.run(arguments, executable))
 
 
 def _static_parameters(

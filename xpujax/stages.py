@@ -15,6 +15,7 @@ from xpujax.lowering.dump import dump
 from xpujax.lowering.expand.registry import RULES
 from xpujax.lowering.pipeline import STAGES, Pass, run_passes
 from xpujax.runtime.cost.report import Report
+from xpujax.runtime.dtypes import Array
 from xpujax.runtime.loaded import LoadedProgram
 from xpujax.runtime.memory import aligned_copy
 from xpujax.runtime.options import Options, current_options
@@ -119,6 +120,10 @@ class Executable:
         # The caller's memory may be shared with other arrays, so the chip is given a copy to overwrite.
         for position in () if options.skip_run else program.donated:
             arrays[position] = aligned_copy(arrays[position])
+        return self.run_in_place(arrays, options)
+
+    def run_in_place(self, arrays: Sequence[Array], options: Options) -> list[Any]:
+        """`arrays` are contiguous and of the program's types. Donated ones are overwritten."""
         return self.loaded.run(arrays, options)
 
 

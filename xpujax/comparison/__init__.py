@@ -20,7 +20,7 @@ from xpujax.runtime.dtypes import Array
 from xpujax.runtime.errors import OptionError
 from xpujax.runtime.executor import Run
 from xpujax.runtime.loaded import LoadedProgram
-from xpujax.runtime.options import current_options, options
+from xpujax.runtime.options import Options, current_options, options
 from xpujax.runtime.program import HostStep, Launch, Storage
 from xpujax.runtime.source import caller_source, is_library
 from xpujax.stages import Executable
@@ -107,9 +107,8 @@ class _Checker(Executable):
         self._expected: list[Tracked] = []
         self._cpu = self._run_cpu(closed, arguments)
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
-        arrays = [np.asarray(x, order="C") for x in arguments]
-        results = self.loaded.run(arrays, current_options(), observers=[self])
+    def run_in_place(self, arrays: Sequence[Any], options: Options) -> list[Any]:
+        results = self.loaded.run(arrays, options, observers=[self])
         # What was stored under no name, such as the rows that a scan stacks up, is checked last.
         for tensor, got, expected in zip(self.loaded.program.results, results, self._expected, strict=True):
             is_plain = isinstance(expected.value, np.ndarray) and expected.value.shape == got.shape

@@ -161,3 +161,10 @@ def test_skip_run_holds_more_than_the_host_has():
         with pytest.raises(xpujax.OutOfMemoryError, match=r"other arrays 32.00 GiB"):
             x * 2
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.5 * before
+
+
+@on_xpu
+def test_iterating_an_array_needs_no_computed_value():
+    assert [int(x) for x in jnp.arange(203)] == list(range(203))
+    with xpujax.options(skip_run=True):
+        assert sum(1 for _ in jnp.arange(203)) == 203
