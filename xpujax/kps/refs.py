@@ -79,6 +79,9 @@ class Ref:
 
     __radd__ = __add__
 
+    def __sub__(self, count: Integer) -> Ref:
+        return self + -integer(count)
+
     def __getitem__(self, key: Any) -> Any:
         view = self._indexed(key)
         if view.shape or self.buffer.space is Space.GLOBAL:

@@ -1,6 +1,7 @@
 """On random kernels, the sanitizers complain exactly when a plain model of their rules does."""
 
 import collections
+import contextlib
 import random
 
 import numpy as np
@@ -54,14 +55,14 @@ def as_kernel(loops):
                 refs[p[0]][(at := offset(p, kps.cluster_id(), kps.core_id(), trip)) : at + count]
                 for p in (source, target)
             ]
-            with kps.when(True if only is None else kps.core_id() == only):
+            with contextlib.nullcontext() if only is None else kps.when(kps.core_id() == only):
                 if SPACES[source[0]] == SPACES[target[0]]:
                     kps.init(*ends[::-1])
                 else:
                     getattr(kps, f"{SPACES[source[0]]}2{SPACES[target[0]]}" + "_async" * is_async)(*ends)
 
         for trips, steps in loops:
-            for trip in kps.range(int(trips)):
+            for trip in [0] if trips == 1 else kps.range(int(trips)):
                 for kind, *details in steps:
                     copy(trip, *details) if kind == "copy" else getattr(kps, kind)()
 
@@ -72,7 +73,7 @@ class Model:
     """Keeps every access, and compares each with all the others."""
 
     def __init__(self, loops):
-        self.problems, self.sound = set(), {}
+        self.problems, self.values = set(), {}
         self.history, self.in_flight = collections.defaultdict(list), collections.defaultdict(list)
         rounds = [[]]
         for trips, steps in loops:
@@ -86,7 +87,7 @@ class Model:
                     self.now = cluster, number, core
                     for trip, (kind, *details) in steps:
                         self.copy(trip, *details) if kind == "copy" else self.in_flight.pop(core, None)
-        if any(("out", i) not in self.sound for i in range(SIZE)):
+        if any(("out", i) not in self.values for i in range(SIZE)):
             self.problems.add("never written")
 
     def copy(self, trip, source, target, count, is_async, only):
@@ -96,8 +97,8 @@ class Model:
             cells = [
                 self.touch(p[0], offset(p, cluster, core, trip) + i, p is target) for p in (source, target)
             ]
-            self.sound[cells[1]] = source[0] == "x" or self.sound.get(cells[0], False)
-            if target[0] == "out" and not self.sound[cells[1]]:
+            self.values[cells[1]] = cells[0][1] if source[0] == "x" else self.values.get(cells[0])
+            if target[0] == "out" and self.values[cells[1]] is None:
                 self.problems.add("uninitialised")
             self.in_flight[core] += [(cells[0], False), (cells[1], True)] * is_async
 
@@ -121,14 +122,14 @@ class Model:
 
 def check(seed):
     loops, x = random_steps(seed), np.arange(SIZE, dtype=np.float32)
-    function, problems = kps.call(as_kernel(loops), x, clusters=CLUSTERS, cores=CORES), Model(loops).problems
-    with xpujax.options(sanitize=True):
-        if problems:
-            with pytest.raises(xpujax.SanitizerError, match="|".join(problems)):
-                function(x)
-            return
-        checked = function(x)
-    np.testing.assert_array_equal(function(x), checked)
+    function, model = kps.call(as_kernel(loops), x, clusters=CLUSTERS, cores=CORES), Model(loops)
+    for sanitize, problems in ((True, model.problems), (False, model.problems & {"out-of-bounds"})):
+        with xpujax.options(sanitize=sanitize):
+            if problems:
+                with pytest.raises(xpujax.SanitizerError, match="|".join(problems)):
+                    function(x)
+            elif not model.problems:
+                np.testing.assert_array_equal(function(x), [model.values["out", i] for i in range(SIZE)])
 
 
 SEEDS = range(60)

@@ -52,7 +52,7 @@ def reads_past_the_input(x, out, bug):
 @bug(r"out-of-bounds read of x\[-1\].* on cluster 0, core 0")
 def reads_before_the_input(x, out, bug):
     tile = kps.local(8)
-    kps.gm2lm(x + (mine() - bug), tile)  # !
+    kps.gm2lm(x + mine() - bug, tile)  # !
     kps.lm2gm(tile, out + mine())
 
 

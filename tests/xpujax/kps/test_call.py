@@ -178,6 +178,21 @@ def test_no_index_leaves_its_buffer_without_sanitizers(wild):
                 assert result.max() == result.argmax() + 1
 
 
+@pytest.mark.parametrize("unit", ["cores", "matrix"])
+def test_a_store_is_not_made_before_its_check(unit):
+    """The translator likes to compute a tile straight into global memory."""
+
+    def kernel(x, out):
+        tile, result = kps.local((8, 8)), kps.local((8, 8))
+        kps.gm2lm(x, tile)
+        kps.mma(result, tile, tile) if unit == "matrix" else kps.elementwise_unary(result, tile, jnp.exp)
+        kps.lm2gm(result, out + 2**40)
+
+    x = np.ones((8, 8), np.float32)
+    with pytest.raises(xpujax.SanitizerError, match=rf"write of out\[{2**40}\]"):
+        kps.call(kernel, x, unit=unit)(x)
+
+
 def test_uninitialised_memory_is_the_same_in_every_run():
     def kernel(floats, integers):
         kps.lm2gm(kps.local(4), floats)
