@@ -51,7 +51,7 @@ class Source:
 
     def short(self) -> str:
         frame = self.frame
-        return f"{Path(frame.file).name}:{frame.line}" if frame else "?"
+        return f"{os.path.basename(frame.file)}:{frame.line}" if frame else "?"
 
 
 UNKNOWN = Source()

@@ -137,6 +137,7 @@ def test_tuples_are_their_leaves():
 @pytest.mark.parametrize("dtype", ["complex64", "bfloat16", "float8_e4m3fn", "int4", "uint4", "bool"])
 @pytest.mark.parametrize("count", [1, 3, 300])
 def test_constants_keep_their_bits(dtype, count):
-    values = np.resize([1.5, -3, 0, 7, np.inf if "float" in dtype else 2], count).astype(dtype)
+    awkward = [1, -3, 0, 7, 2] if "int" in dtype else [1.5, -3, 0, 7, np.inf]
+    values = np.resize(awkward, count).astype(dtype)
     text = jax.export.export(jax.jit(lambda: jax.lax.rev(jnp.asarray(values), [0])))().mlir_module()
     assert xpujax.from_stablehlo(text).compile()()[0].tobytes() == values[::-1].tobytes()

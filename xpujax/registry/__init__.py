@@ -10,6 +10,7 @@ import jax
 
 from xpujax import callbacks
 from xpujax.lowering import importer, ops
+from xpujax.lowering.expand.custom_calls import TARGET
 from xpujax.lowering.expand.registry import RULES, How
 from xpujax.lowering.graph import Graph, Node
 from xpujax.lowering.passes.inline import CALLS, inline
@@ -22,7 +23,9 @@ _OPERAND_MAKERS = ("constant", "broadcast_in_dim", "iota")
 
 
 def op_names() -> list[str]:
-    return sorted([*RULES, *CALLS], key=lambda name: (name[0] == "@", "." in name, name.lower()))
+    """Leaves out the markers that xpujax's own tools put in a module, and register as they load."""
+    names = [name for name in RULES if name == f"@{TARGET}" or not name.startswith("@xpujax.")]
+    return sorted([*names, *CALLS], key=lambda name: (name[0] == "@", "." in name, name.lower()))
 
 
 def op_row(name: str, dtypes: Sequence[DType]) -> Row:
