@@ -39,6 +39,7 @@ __all__ = [
     "get_debug_level",
     "io",
     "jit",
+    "kps",
     "ops",
     "options",
     "profile",
@@ -47,7 +48,7 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from xpujax import io, ops
+    from xpujax import io, kps, ops
     from xpujax.comparison import compare
     from xpujax.jitted import jit
     from xpujax.runtime.errors import CompileError, FormatError, OutOfMemoryError, SanitizerError, XpuError
