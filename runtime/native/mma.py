@@ -10,7 +10,7 @@ from typing import Protocol
 from xpujax.runtime import isa
 from xpujax.runtime.expr import ONE
 from xpujax.runtime.native.host import Host
-from xpujax.runtime.native.ir import Value, i64, memory_type, register_type
+from xpujax.runtime.native.ir import Value, i64, register_type
 from xpujax.runtime.native.nest import Core, scalars, start_of
 from xpujax.runtime.native.routines import host_lanes
 from xpujax.runtime.walk import known_factor
@@ -20,6 +20,7 @@ _BLOCKS = {32: ((6, 4), (8, 2), (8, 1), (4, 4), (2, 8), (1, 8), (1, 2)), 16: ((6
 _CHAINS = 8  # the independent sums that it takes to keep the host's multipliers busy
 _WORTH_PACKING_ROWS = 32  # with fewer rows to share it, packing a panel costs more than it saves
 _L1_WAY_BYTES = 4096
+_GROUP_BYTES = 256 << 10  # of the right operand, which stay in the second-level cache while rows pass
 
 
 class MatrixUnit(Core, Protocol):
@@ -42,6 +43,9 @@ class _Side:
     @classmethod
     def even(cls, count: int, stride: int) -> _Side:
         return cls(tuple(range(0, count * stride, stride)))
+
+    def __len__(self) -> int:
+        return len(self.offsets)
 
     def is_contiguous(self, run: int) -> bool:
         """Whether each aligned run of that many elements is dense."""
@@ -66,60 +70,91 @@ def _block_shape(host: Host, lanes: int, rows: int, columns: int) -> tuple[int, 
     return min(_BLOCKS[host.vector_registers], key=cost)
 
 
+@dataclass(frozen=True)
+class _Matrix:
+    """Element (i, j) lies at `rows[i] + columns[j]` from `start`."""
+
+    start: Value
+    kind: str  # its type, or the precision that it is to be cut to
+    rows: _Side
+    columns: _Side
+
+    @property
+    def transposed(self) -> _Matrix:
+        return _Matrix(self.start, self.kind, self.columns, self.rows)
+
+
 def mma(unit: MatrixUnit, step: isa.Mma) -> None:
-    f, dtype = unit.f, step.total.buffer.dtype
-    element, lanes = register_type(dtype), host_lanes(unit.host, dtype)
-    left_m, left_k = (
-        _Side.of(step.m, step.left.strides[: len(step.m)]),
-        _Side.of(step.k, step.left.strides[len(step.m) :]),
-    )
-    right_k, right_n = (
-        _Side.of(step.k, step.right.strides[: len(step.k)]),
-        _Side.of(step.n, step.right.strides[len(step.k) :]),
-    )
-    total_m = _Side.of(step.m, step.total.strides[: len(step.m)])
-    rows, depth, columns = len(left_m.offsets), len(left_k.offsets), len(right_n.offsets)
-    counts = [math.prod(side, start=ONE) for side in (step.m, step.n, step.k)]
-    m, n, k, resume = scalars(unit, [*counts, step.resume])
-    height, vectors = _block_shape(unit.host, lanes, rows, columns)
-    panel = vectors * lanes
+    _Product(unit, step).run()
 
-    def packer(tile: isa.Tile, outer: _Side, inner: _Side) -> str:
-        layout = "rows" if inner.is_contiguous(lanes) else "columns" if outer.is_contiguous(lanes) else "any"
-        return f"pack.{layout}.{step.mode or tile.buffer.dtype}.{dtype}"
 
-    left = start_of(unit, step.left)
-    thrashes = left_k.step * dtype.itemsize * 16 >= _L1_WAY_BYTES and columns > panel
-    if step.left.buffer.dtype is not dtype or step.mode or thrashes:
-        by_rows = not left_m.is_contiguous(lanes) or left_k.is_contiguous(lanes)
-        outer, inner, sizes = (left_m, left_k, (m, k)) if by_rows else (left_k, left_m, (k, m))
-        width = (math.ceil(len(inner.offsets) / lanes) | 1) * lanes  # odd, to use every cache set
-        packed = unit.workspace(_round_up(len(outer.offsets), lanes) * width * dtype.itemsize)
-        tables = f.table(outer.offsets), f.table(inner.offsets)
-        f.call(packer(step.left, outer, inner), left, *tables, *sizes, packed, i64(width))
-        left = packed
-        left_m, left_k = _Side.even(rows, width if by_rows else 1), _Side.even(depth, 1 if by_rows else width)
+class _Product:
+    def __init__(self, unit: MatrixUnit, step: isa.Mma) -> None:
+        self.unit, self.f, self.step = unit, unit.f, step
+        self.dtype = step.total.buffer.dtype
+        self.lanes = host_lanes(unit.host, self.dtype)
+        self.counts = [math.prod(side, start=ONE) for side in (step.m, step.n, step.k)]
+        self.m, self.n, self.k, self.resume = scalars(unit, [*self.counts, step.resume])
 
-    right, total = start_of(unit, step.right), start_of(unit, step.total)
-    stored = step.right.buffer.dtype
-    is_ready = stored is dtype and not step.mode and right_k.step <= 2 * panel
-    in_place = (
-        known_factor(counts[1]) % panel == 0
-        and right_n.is_contiguous(panel)
-        and (is_ready or rows <= _WORTH_PACKING_ROWS)
-    )
-    with f.loop(n, panel) as column:
-        remaining = f.binary("sub", n, column)
-        if in_place:
-            first = f.item(f.table(right_n.offsets), column)
-            source, steps = f.offset(right, memory_type(stored), first), right_k
-        else:
-            source = unit.workspace(_round_up(depth, lanes) * panel * dtype.itemsize)
-            steps = _Side.even(depth, panel)
-            tables = f.table(right_k.offsets), f.offset(f.table(right_n.offsets), "i64", column)
-            f.call(packer(step.right, right_k, right_n), right, *tables, k, remaining, source, i64(panel))
+    def _matrix(self, tile: isa.Tile, rows: isa.Extents, columns: isa.Extents) -> _Matrix:
+        sides = _Side.of(rows, tile.strides[: len(rows)]), _Side.of(columns, tile.strides[len(rows) :])
+        return _Matrix(start_of(self.unit, tile), self.step.mode or tile.buffer.dtype.name, *sides)
+
+    def run(self) -> None:
+        f, step, dtype = self.f, self.step, self.dtype
+        left, right = self._matrix(step.left, step.m, step.k), self._matrix(step.right, step.k, step.n)
+        total = self._matrix(step.total, step.m, step.n)
+        rows, depth, columns = len(left.rows), len(right.rows), len(right.columns)
+        height, vectors = _block_shape(self.unit.host, self.lanes, rows, columns)
+        panel = vectors * self.lanes
+        panels = -(-columns // panel)
+        groups = -(-panels // max(_GROUP_BYTES // (depth * panel * dtype.itemsize), 1))
+        group = -(-panels // groups) * panel
+
+        thrashes = left.columns.step * dtype.itemsize * 16 >= _L1_WAY_BYTES and panels > 1
+        if left.kind != dtype.name or thrashes:
+            left = self._packed_left(left)
+        is_ready = right.kind == dtype.name and right.rows.step <= 2 * panel
+        is_whole = known_factor(self.counts[1]) % panel == 0 and right.columns.is_contiguous(panel)
+        with f.loop(self.n, group) as first:
+            count = f.intrinsic("smin", f.binary("sub", self.n, first), i64(group))
+            places = f.offset(f.table(right.columns.offsets), "i64", first)
+            if not (is_whole and (is_ready or rows <= _WORTH_PACKING_ROWS)):
+                size = _round_up(depth, self.lanes) * panel
+                layout = _Side(tuple(j // panel * size + j % panel for j in range(group)))
+                width = f.binary("and", f.add(count, panel - 1), -panel)
+                right = self._pack(right, places, (self.k, count, width), panel, layout)
+                places = f.table(layout.offsets)
+            f.call(
+                f"gemm.{right.kind}.{dtype}.{height}.{vectors}",
+                *(left.start, f.table(left.rows.offsets), f.table(left.columns.offsets)),
+                *(right.start, f.table(right.rows.offsets), places),
+                *(f.offset(total.start, register_type(dtype), first), f.table(total.rows.offsets)),
+                *(self.m, count, self.k, self.resume),
+            )
+
+    def _packed_left(self, left: _Matrix) -> _Matrix:
+        """A dense copy that is contiguous along the same side."""
+        by_rows = not left.rows.is_contiguous(self.lanes) or left.columns.is_contiguous(self.lanes)
+        source, sizes = (left, (self.m, self.k)) if by_rows else (left.transposed, (self.k, self.m))
+        width = _round_up(len(source.columns), self.lanes)
+        pitch = (width // self.lanes | 1) * self.lanes  # odd, to use every cache set
+        places = self.f.table(source.columns.offsets)
+        packed = self._pack(source, places, (*sizes, i64(width)), pitch, _Side.even(width, 1))
+        return packed if by_rows else packed.transposed
+
+    def _pack(
+        self, source: _Matrix, columns: Value, sizes: Sequence[Value], pitch: int, layout: _Side
+    ) -> _Matrix:
+        """Copies the columns that a table names. `sizes` are the rows, the columns and those with padding."""
+        f, lanes, height = self.f, self.lanes, len(source.rows)
+        along = "rows" if source.columns.is_contiguous(lanes) else "any"
+        along = "columns" if along == "any" and source.rows.is_contiguous(lanes) else along
+        size = (_round_up(height, lanes) - 1) * pitch + layout.offsets[-1] + 1
+        target = self.unit.workspace(size * self.dtype.itemsize)
         f.call(
-            f"gemm.{step.mode or stored if in_place else dtype}.{dtype}.{height}.{vectors}",
-            *(left, f.table(left_m.offsets), f.table(left_k.offsets), source, f.table(steps.offsets)),
-            *(f.offset(total, element, column), f.table(total_m.offsets), m, remaining, k, resume),
+            f"pack.{along}.{source.kind}.{self.dtype}",
+            *(source.start, f.table(source.rows.offsets), columns, target, f.table(layout.offsets)),
+            *(*sizes, i64(pitch)),
         )
+        return _Matrix(target, self.dtype.name, _Side.even(height, pitch), layout)

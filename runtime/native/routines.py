@@ -83,20 +83,19 @@ class _Reader:
 
 
 def _pack(name: str, host: Host, layout: str, source_type: str, target_type: str) -> Function:
-    """`target[i * width + j] = source[rows[i] + columns[j]]`, converted, and padded out to `width`.
+    """`target[i * pitch + places[j]] = source[rows[i] + columns[j]]`, converted, for j up to `width`.
 
-    `layout` says along which of the two the source is contiguous, a host vector at a time. `target`
-    needs room for whole vectors of rows.
+    Columns past `count` are padding. `layout` says along which side the source is contiguous, a host
+    vector at a time. `target` needs room for whole vectors of rows.
     """
-    f = Function(
-        name, source="ptr", rows="ptr", columns="ptr", height="i64", count="i64", target="ptr", width="i64"
-    )
-    source, rows, columns, height, count, target, width = f.params.values()
+    pointers = dict.fromkeys(("source", "rows", "columns", "target", "places"), "ptr")
+    f = Function(name, **pointers, **dict.fromkeys(("height", "count", "width", "pitch"), "i64"))
+    source, rows, columns, target, places, height, count, width, pitch = f.params.values()
     read = _Reader(f, host, source_type, named(target_type))
     element, lanes = read.element, read.lanes
 
     def write(value: Value, row: Value, column: Value) -> None:
-        f.store(value, f.offset(target, value.element, f.add(f.mul(row, width), column)))
+        f.store(value, f.offset(target, value.element, f.add(f.mul(row, pitch), f.item(places, column))))
 
     def column_offset(column: Value) -> Value:
         return f.item(columns, _below(f, column, count))
@@ -125,34 +124,35 @@ def _pack(name: str, host: Host, layout: str, source_type: str, target_type: str
 
 
 def _gemm(name: str, host: Host, right_type: str, type_name: str, height: str, vectors: str) -> Function:
-    """Multiplies all of `left` by one panel of `right`, `height` rows by `vectors` registers at a time."""
-    f = Function(
-        name,
-        left="ptr",
-        left_rows="ptr",
-        left_steps="ptr",
-        right="ptr",
-        right_steps="ptr",
-        total="ptr",
-        total_rows="ptr",
-        m="i64",
-        n="i64",
-        k="i64",
-        resume="i1",
+    """Multiplies `left` by a few panels of `right`, `height` rows by `vectors` registers at a time."""
+    matrices = [
+        "left",
+        "left_rows",
+        "left_steps",
+        "right",
+        "right_steps",
+        "right_columns",
+        "total",
+        "total_rows",
+    ]
+    f = Function(name, **dict.fromkeys(matrices, "ptr"), m="i64", n="i64", k="i64", resume="i1")
+    left, left_rows, left_steps, right, right_steps, right_columns, total, total_rows, *rest = (
+        f.params.values()
     )
-    left, left_rows, left_steps, right, right_steps, total, total_rows, m, n, k, resume = f.params.values()
+    m, n, k, resume = rest
     dtype = named(type_name)
     element, lanes = register_type(dtype), host_lanes(host, dtype)
     read = _Reader(f, host, right_type, dtype)
     columns = [v * lanes for v in range(int(vectors))]
-    masks = [f.first_lanes(f.add(n, -column), lanes) for column in columns]
-    with f.loop(m, int(height)) as first:
+    with f.loop(m, int(height)) as first, f.loop(n, len(columns) * lanes) as leftmost:
+        masks = [f.first_lanes(f.add(f.binary("sub", n, leftmost), -column), lanes) for column in columns]
+        panel = f.offset(right, read.element, f.item(right_columns, leftmost))
         rows = [_below(f, f.add(first, r), m) for r in range(int(height))]
         lines = [f.offset(left, element, f.item(left_rows, row)) for row in rows]
         sums = [[f.slot(element, lanes, zeros(element, lanes)) for _ in columns] for _ in rows]
 
         def places() -> list[tuple[Value, Value, Value]]:
-            starts = [f.offset(total, element, f.item(total_rows, row)) for row in rows]
+            starts = [f.offset(total, element, f.add(f.item(total_rows, row), leftmost)) for row in rows]
             return [
                 (slot, f.offset(start, element, column), mask)
                 for start, slots in zip(starts, sums, strict=True)
@@ -163,8 +163,8 @@ def _gemm(name: str, host: Host, right_type: str, type_name: str, height: str, v
             for slot, place, mask in places():
                 f.store(f.load(place, element, lanes, mask), slot)
         with f.loop(k) as step:
-            panel = f.offset(right, read.element, f.item(right_steps, step))
-            factors = [read(f.offset(panel, read.element, column)) for column in columns]
+            across = f.offset(panel, read.element, f.item(right_steps, step))
+            factors = [read(f.offset(across, read.element, column)) for column in columns]
             along = f.item(left_steps, step)
             for line, slots in zip(lines, sums, strict=True):
                 scale = f.splat(f.load(f.offset(line, element, along), element), lanes)
