@@ -30,7 +30,9 @@ def main() -> None:
         cold, warm = pool.map(compile_times, [cache, cache])
     rows = {name: (*cold[name], *warm[name]) for name in WORKLOADS}
     rows["sum"] = totals = tuple(map(sum, zip(*rows.values(), strict=True)))
-    print(f"JAX {jax.__version__}\n{'seconds':16}" + "".join(f"{x:>8}" for x in ("cold", "XLA", "warm", "XLA")))
+    print(
+        f"JAX {jax.__version__}\n{'seconds':16}" + "".join(f"{x:>8}" for x in ("cold", "XLA", "warm", "XLA"))
+    )
     for name, row in rows.items():
         print(f"{name:16}" + "".join(f"{time:8.3f}" for time in row))
     print(f"cold {totals[0] / totals[1]:.2f}x XLA, warm {totals[2] / totals[3]:.2f}x")

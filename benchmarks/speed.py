@@ -1,6 +1,7 @@
 """Run time over the workloads, as ratios measured in one run. Usage: python -m benchmarks.speed --help"""
 
 import argparse
+import contextvars
 from collections.abc import Callable
 from typing import Any
 
@@ -18,12 +19,9 @@ def on_chip(name: str, dtype: Any = jnp.float32, **options: Any) -> Call:
     function, shapes = build(name)
     arguments = jax.tree.map(lambda x: jnp.asarray(x, dtype if x.dtype == "float32" else None), fill(shapes))
     compiled = xpujax.jit(function)
-
-    def call() -> Any:
-        with xpujax.options(**options):
-            return compiled(*arguments)
-
-    return call
+    with xpujax.options(**options):
+        context = contextvars.copy_context()
+    return lambda: context.run(compiled, *arguments)
 
 
 def on_xla(name: str) -> Call:

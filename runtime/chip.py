@@ -58,8 +58,9 @@ class Chip:
         return rates.get(operand_type, rates["other"])
 
 
-def shipped_chips() -> list[str]:
-    return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
+@functools.cache
+def shipped_chips() -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in _SHIPPED.glob("*.toml")))
 
 
 def load_chip(name_or_path: str | os.PathLike[str]) -> Chip:

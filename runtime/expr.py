@@ -272,7 +272,11 @@ def remake(op: str, dtype: DType, args: tuple[Expr, ...], attr: Any = None, orig
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in (*COMPARISONS, "add", "sub", "mul", "neg", "abs", "xor")},
-    "and": operator.and_, "or": operator.or_, "not": operator.invert, "min": min, "max": max,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "min": min,
+    "max": max,
 }
 
 

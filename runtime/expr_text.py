@@ -15,11 +15,21 @@ Namer = Callable[[Expr, Sequence[str]], str | None]
 
 _ATOM, _PRODUCT, _SUM, _LOOSE = 3, 2, 1, 0
 _INFIX = {
-    "mul": ("*", _PRODUCT), "div": ("/", _PRODUCT), "add": ("+", _SUM), "sub": ("-", _SUM),
-    "and": ("&", _LOOSE), "or": ("|", _LOOSE), "xor": ("^", _LOOSE),
-    "shl": ("<<", _LOOSE), "shr": (">>", _LOOSE),
-    "eq": ("==", _LOOSE), "ne": ("!=", _LOOSE), "lt": ("<", _LOOSE), "le": ("<=", _LOOSE),
-    "gt": (">", _LOOSE), "ge": (">=", _LOOSE),
+    "mul": ("*", _PRODUCT),
+    "div": ("/", _PRODUCT),
+    "add": ("+", _SUM),
+    "sub": ("-", _SUM),
+    "and": ("&", _LOOSE),
+    "or": ("|", _LOOSE),
+    "xor": ("^", _LOOSE),
+    "shl": ("<<", _LOOSE),
+    "shr": (">>", _LOOSE),
+    "eq": ("==", _LOOSE),
+    "ne": ("!=", _LOOSE),
+    "lt": ("<", _LOOSE),
+    "le": ("<=", _LOOSE),
+    "gt": (">", _LOOSE),
+    "ge": (">=", _LOOSE),
 }
 _NAME_PAST = 90  # characters; a longer subexpression gets a line of its own
 

@@ -56,7 +56,8 @@ def _assignments(inputs: Sequence[isa.Tile], targets: Sequence[str], values: Seq
 def _instruction(step: isa.Instruction) -> Iterator[str]:
     match step:
         case isa.Dma():
-            yield f"dma{'.wait' * step.wait} {_shape(step.shape)} {tile_text(step.target)} <- {tile_text(step.source)}"
+            copy = f"{tile_text(step.target)} <- {tile_text(step.source)}"
+            yield f"dma{'.wait' * step.wait} {_shape(step.shape)} {copy}"
         case isa.Fence():
             yield "fence"
         case isa.Barrier():
@@ -72,7 +73,8 @@ def _instruction(step: isa.Instruction) -> Iterator[str]:
             )
             yield (
                 f"{head} {_shape(step.shape)} along {list(step.dimensions)} in {step.lanes} lanes"
-                f" by {inline_text(step.combine, letters)} from {inline_text(step.init)}{_resume(step.resume)}:"
+                f" by {inline_text(step.combine, letters)} from {inline_text(step.init)}"
+                f"{_resume(step.resume)}:"
             )
             yield from _assignments(step.inputs, [f"{tile_text(t)} <-" for t in step.totals], step.values)
         case isa.Mma():

@@ -31,9 +31,8 @@ def check_capacity(kernel: isa.Kernel, chip: Chip, name: str, sources: Sequence[
             for buffer in kernel.buffers:
                 if buffer.space is space and not buffer.reuses:
                     source = sources[buffer.origin] if buffer.origin < len(sources) else UNKNOWN
-                    lines.append(
-                        f"  {buffer.name}: {buffer.dtype}[{buffer.size}], {buffer.nbytes:,} bytes, at {source}"
-                    )
+                    size = f"{buffer.dtype}[{buffer.size}], {buffer.nbytes:,} bytes"
+                    lines.append(f"  {buffer.name}: {size}, at {source}")
             raise CompileError("\n".join(lines))
 
 

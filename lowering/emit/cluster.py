@@ -24,7 +24,6 @@ from xpujax.runtime.walk import call, find, postorder
 
 _SMALLEST_SHARE = 1024  # elements; a core's transfers cost more than its work on fewer
 _TRANSPOSE_EDGE = 32
-_ROWS_AT_ONCE = 2  # in a reduction down columns
 _CHAINS = 4  # vectors of partial totals, so that a fold does not wait for each addition to finish
 _LIGHT_FOLD = 12  # subexpressions; a heavier fold is worth the longer code only if it is large
 _LARGE_FOLD = 1 << 19  # elements
@@ -129,13 +128,14 @@ class _Emitter:
         total = math.prod(extents)
         inner_volume = math.prod(extents[a] for a in self.inner)
         share = max(total // (self.chip.clusters * self.chip.cores), _SMALLEST_SHARE)
+        down_columns = bool(self.fusion.folds) and self.vector not in self.inner
 
         def grow(a: int | None, most: int = 1 << 30) -> None:
             if a is None or (self.fusion.serial and a in self.inner):
                 return
             if a not in self.inner:
                 others = math.prod(sizes[b] for b in self.spans.outer if b != a)
-                floor = 16 * lanes if a == self.vector else 1
+                floor = 1 if a != self.vector else _SMALLEST_SHARE if down_columns else 16 * lanes
                 most = min(most, max(share // (others * inner_volume), floor))
             fixed, step = footprint(needs, sizes | {a: 0}), footprint(needs, sizes | {a: 1})
             if step > fixed:
@@ -151,9 +151,6 @@ class _Emitter:
             grow(self.across, lanes)
             grow(self.vector, _TRANSPOSE_EDGE)
             grow(self.across, _TRANSPOSE_EDGE)
-        elif self.inner and self.vector not in self.inner:
-            grow(self.vector, lanes)
-            grow(self.inner[-1], _ROWS_AT_ONCE)
         grow(self.vector)
         for a in reversed(self.inner):
             grow(a)

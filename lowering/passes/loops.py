@@ -54,7 +54,7 @@ def count_trips(graph: Graph) -> Graph:
 
 
 def _against_constant(value: Value, params: Sequence[Value]) -> tuple[str, int, Expr, bool] | None:
-    """If `value` is `op(param, constant)`: the op, the parameter's position, the constant, and if it is first."""
+    """If `value` is `op(param, constant)`: the op, the parameter's place, the constant, if it leads."""
     if not value.node or not isinstance(value.op, ops.Map) or len(value.node.inputs) != 1:
         return None
     expr, operand = value.op.expr, value.node.inputs[0]

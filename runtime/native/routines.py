@@ -125,21 +125,11 @@ def _pack(name: str, host: Host, layout: str, source_type: str, target_type: str
 
 def _gemm(name: str, host: Host, right_type: str, type_name: str, height: str, vectors: str) -> Function:
     """Multiplies `left` by a few panels of `right`, `height` rows by `vectors` registers at a time."""
-    matrices = [
-        "left",
-        "left_rows",
-        "left_steps",
-        "right",
-        "right_steps",
-        "right_columns",
-        "total",
-        "total_rows",
-    ]
-    f = Function(name, **dict.fromkeys(matrices, "ptr"), m="i64", n="i64", k="i64", resume="i1")
-    left, left_rows, left_steps, right, right_steps, right_columns, total, total_rows, *rest = (
-        f.params.values()
-    )
-    m, n, k, resume = rest
+    operands = ("left", "left_rows", "left_steps", "right", "right_steps", "right_columns")
+    pointers = dict.fromkeys((*operands, "total", "total_rows"), "ptr")
+    f = Function(name, **pointers, m="i64", n="i64", k="i64", resume="i1")
+    left, left_rows, left_steps, right, right_steps, right_columns, *rest = f.params.values()
+    total, total_rows, m, n, k, resume = rest
     dtype = named(type_name)
     element, lanes = register_type(dtype), host_lanes(host, dtype)
     read = _Reader(f, host, right_type, dtype)
@@ -159,6 +149,8 @@ def _gemm(name: str, host: Host, right_type: str, type_name: str, height: str, v
                 for slot, column, mask in zip(slots, columns, masks, strict=True)
             ]
 
+        for _, place, _ in places():  # the next block's, which would otherwise stall its start or its end
+            f.prefetch(f.offset(place, element, len(columns) * lanes))
         with f.when(resume):
             for slot, place, mask in places():
                 f.store(f.load(place, element, lanes, mask), slot)
