@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import multiprocessing
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -64,11 +65,14 @@ def memory(name: str) -> tuple[int, int]:
 
 def main() -> None:
     steady_allocator()
+    # That allocator keeps freed memory, which would hide what a run takes from the processes that measure it.
+    for name in [name for name in os.environ if name.startswith("MALLOC_")]:
+        del os.environ[name]
     print(f"{'':16}{'10x time':>10}{'planned MB':>12}{'host MB':>10}")
     fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
     with concurrent.futures.ProcessPoolExecutor(1, **fresh) as pool:
         for name in DATA:
-            ratio, (planned, host) = (pool.submit(measure, name).result() for measure in (time_ratio, memory))
+            ratio, (planned, host) = time_ratio(name), pool.submit(memory, name).result()
             print(f"{name:16}{ratio:10.1f}{planned / 1e6:12.0f}{host / 1e6:10.0f}", flush=True)
 
 

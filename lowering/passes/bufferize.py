@@ -34,7 +34,9 @@ def bufferize(
     graph: Graph, chip: Chip, name: str, donated: frozenset[int], sources: Sequence[Source]
 ) -> Program:
     context = _Context(chip)
+    first_uses = {value: node.source for node in reversed(graph.nodes) for value in node.reads}
     for param, source in zip(graph.params, sources, strict=True):
+        source = source if source.frames else first_uses.get(param, source)
         context.storages[param] = Storage(Role.ARGUMENT, param.nbytes, repr(param), source)
     scope = _Scope(context, graph, [graph.params[k] for k in sorted(donated)], None)
     scope.run()
