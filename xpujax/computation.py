@@ -126,10 +126,12 @@ class Computation:
         # Other arrays may share a donated one's memory, so the chip overwrites a copy. Each original goes
         # as soon as it is copied, so that the host never holds them all twice.
         for position in self.donated:
+            jax_private.release_adopted()
             if arrays:
                 arrays[position] = aligned_copy(arrays[position])
             if isinstance(arguments[position], jax.Array) and not arguments[position].is_deleted():
                 arguments[position].delete()
+        jax_private.release_adopted()
         pairs = zip(executable.run_in_place(arrays, options), self.out_avals, strict=True)
         if options.skip_run:
             return [_skipped(result, aval, options) for result, aval in pairs]

@@ -11,7 +11,7 @@ import numpy as np
 from jax._src import api, callback, checkify, compiler, config, core, debugging, dtypes, xla_bridge
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import linalg
-from jaxlib import xla_client
+from jaxlib import _jax, xla_client
 
 from xpujax.runtime.dtypes import Array
 
@@ -48,6 +48,11 @@ def adopt(array: Array, aval: Any) -> Any:
         return wrap_key(adopt(array, core.physical_aval(aval)), aval)
     sharding, devices = _placement()
     return pxla.batched_device_put(aval, sharding, [array], devices, committed=False)
+
+
+def release_adopted() -> None:
+    """Frees what dropped arrays had adopted. JAX puts that off until it next makes an array."""
+    _jax.collect_garbage()
 
 
 def register_array_type(kind: type, aval_of: Callable[[Any], Any], read: Callable[[Any], Any]) -> None:

@@ -3,6 +3,7 @@ import functools
 import subprocess
 import sys
 import threading
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -253,3 +254,24 @@ def test_importing_loads_nothing_heavy():
 
 def test_every_public_name_exists():
     assert all(getattr(xpujax, name) is not None for name in xpujax.__all__)
+
+
+def most_held_by_numpy(call):
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_dropped_result_is_freed_before_the_next_is_made():
+    double, x = xpujax.jit(lambda x: 2 * x), jnp.ones(1 << 20)
+    double(x)
+    assert most_held_by_numpy(lambda: [double(x).shape for _ in range(3)]) < 1.5 * x.nbytes
+
+
+def test_donated_arrays_are_not_all_held_twice():
+    step = xpujax.jit(lambda xs: [x + 1 for x in xs], donate_argnums=0)
+    state = step([jnp.ones(1 << 18) for _ in range(8)])
+    assert most_held_by_numpy(lambda: step(step(state))) < 1.5 * 8 * 4 * (1 << 18)
