@@ -1,6 +1,7 @@
 """How time and host memory grow with the data. Usage: python -m benchmarks.scaling (on Linux)"""
 
 import concurrent.futures
+import gc
 import multiprocessing
 import os
 import re
@@ -55,6 +56,7 @@ def memory(name: str) -> tuple[int, int]:
     """The planned peak, and the most that the arguments, compiling and three runs take on the host."""
     function, arguments = scaled(name, 10)
     held = sum(np.asarray(x).nbytes for x in jax.tree.leaves(arguments))
+    gc.collect()  # or garbage freed later would hide what the runs take
     Path("/proc/self/clear_refs").write_text("5")  # forgets the high-water mark
     before = _status("VmRSS")
     executable = function.lower(*arguments).compile()

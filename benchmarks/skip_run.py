@@ -7,13 +7,13 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
 
 import xpujax
 from benchmarks import workloads
+from benchmarks.timing import best_times
 from xpujax.runtime.options import current_options
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "llama_estimate.py"
@@ -29,24 +29,13 @@ def estimate(*arguments: str) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def fastest(*calls: Callable[[], object]) -> list[float]:
-    """Each call's best time, taking turns."""
-    best = [float("inf")] * len(calls)
-    for _ in range(10):
-        for position, call in enumerate(calls):
-            start = time.perf_counter()
-            call()
-            best[position] = min(best[position], time.perf_counter() - start)
-    return best
-
-
 def level_zero(name: str) -> float:
     """A run at debug level 0 over a run of the bare executor, which knows of no debug level."""
     function, shapes = workloads.build(name)
     loaded = xpujax.jit(function).lower(*shapes).compile().loaded
     arguments, options = jax.tree.leaves(workloads.fill(shapes)), current_options()
     executor = loaded.executor(options)
-    whole, bare = fastest(
+    whole, bare = best_times(
         lambda: loaded.run(arguments, current_options()), lambda: executor(arguments, options.threads)
     )
     return whole / bare
