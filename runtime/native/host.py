@@ -8,6 +8,11 @@ from dataclasses import dataclass
 import llvmlite.binding as llvm
 
 from xpujax.runtime.errors import OptionError
+from xpujax.runtime.isa import Buffer, Space
+
+LINE_BYTES = 64
+LONG_RUN_BYTES = 2048  # the host's prefetcher does not follow shorter ones
+_CACHE_BYTES = 2 << 20
 
 # Older CPUs that a newer one can stand in for, with the features that their code needs.
 _BASELINES = {"haswell": ("avx2", "fma", "f16c", "bmi2"), "nehalem": ("sse4.2", "popcnt")}
@@ -19,6 +24,11 @@ class Host:
     features: str
     vector_bytes: int
     vector_registers: int
+
+
+def is_uncached(buffer: Buffer) -> bool:
+    """Whether reading it is likely to miss the host's caches."""
+    return buffer.space is Space.GLOBAL and buffer.nbytes >= _CACHE_BYTES
 
 
 @functools.cache

@@ -8,13 +8,14 @@ from typing import Protocol
 
 from xpujax.runtime.expr import Expr, all_of
 from xpujax.runtime.isa import SKIP, Buffer, Extents, Kernel, Tile
-from xpujax.runtime.native.host import Host
+from xpujax.runtime.native.host import LINE_BYTES, LONG_RUN_BYTES, Host, is_uncached
 from xpujax.runtime.native.ir import Function, Value, constant_vector, i64, memory_type, register_type, zeros
 from xpujax.runtime.native.scalars import evaluate
 from xpujax.runtime.walk import known_factor, postorder
 
 WIDTH = 16
 _SHORT_STRIDE = 4
+_READ_AHEAD_BYTES = 8192
 _LONGEST_BODY = 400  # operations
 _WORTH_UNROLLING = 1 << 19  # elements; in a smaller launch, compiling longer code costs more than it saves
 
@@ -117,7 +118,18 @@ class Nest:
             pointer, mask = slot, None
         if tile.index and pointer.width >= WIDTH and not tile.may_skip:
             return f.cast("trunc", self._gather(pointer, element, mask), register_type(dtype))
+        self._read_ahead(tile)
         return f.cast("trunc", f.load(pointer, element, width, mask), register_type(dtype))
+
+    def _read_ahead(self, tile: Tile) -> None:
+        """Some hosts' prefetchers start afresh at each page of a long run, and stall there."""
+        if self.vector is None or tile.index or self._stride(tile) != 1 or not is_uncached(tile.buffer):
+            return
+        size = tile.buffer.dtype.itemsize
+        if self.shape[self.vector].hi * size >= LONG_RUN_BYTES:
+            here = self.address(tile)
+            for line in range(0, self.width * size, LINE_BYTES):
+                self.f.prefetch(self.f.offset(here, "i8", _READ_AHEAD_BYTES + line))
 
     def _gather(self, pointers: Value, element: str, mask: Value | None) -> Value:
         """Padding and concatenation clamp an index, so most of their vectors are a run or one element."""

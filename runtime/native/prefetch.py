@@ -10,12 +10,9 @@ from dataclasses import dataclass
 
 from xpujax.runtime import isa
 from xpujax.runtime.expr import Expr, const, terms
-from xpujax.runtime.isa import Block, Space, Tile
+from xpujax.runtime.isa import Block, Tile
+from xpujax.runtime.native.host import LINE_BYTES, LONG_RUN_BYTES, is_uncached
 from xpujax.runtime.native.nest import Core, Nest
-
-_LINE_BYTES = 64
-_LONG_RUN_BYTES = 2048
-_UNCACHED_BYTES = 2 << 20  # a smaller operand is likely to be in the caches already
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +39,7 @@ def with_prefetches(block: Block, counter: Expr | None = None) -> Block:
 
 def _next_tile(tile: Tile, shape: isa.Extents, counter: Expr) -> Prefetch | None:
     buffer, distance = tile.buffer, terms(tile.offset)[0].get(counter)
-    if buffer.space is not Space.GLOBAL or buffer.nbytes < _UNCACHED_BYTES or tile.index or not distance:
+    if not is_uncached(buffer) or tile.index or not distance:
         return None
     moving = sorted(
         ((s, n.hi) for s, n in zip(tile.strides, shape, strict=True) if s and n.hi > 1), reverse=True
@@ -50,9 +47,9 @@ def _next_tile(tile: Tile, shape: isa.Extents, counter: Expr) -> Prefetch | None
     if len(moving) != 2 or moving[1][0] != 1:
         return None
     (stride, rows), (_, run) = moving
-    if run == stride or run * buffer.dtype.itemsize >= _LONG_RUN_BYTES:
+    if run == stride or run * buffer.dtype.itemsize >= LONG_RUN_BYTES:
         return None
-    line = _LINE_BYTES // buffer.dtype.itemsize
+    line = LINE_BYTES // buffer.dtype.itemsize
     return Prefetch(
         (const(rows), const(-(-run // line))), Tile(buffer, tile.offset + distance, (stride, line))
     )
