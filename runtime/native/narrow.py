@@ -76,7 +76,8 @@ def encode(wide: Expr, dtype: DType, keeps_payload: bool = False) -> tuple[Expr,
     """
     bits, is_nan = wide.bitcast(U32), wide.ne(wide)
     if dtype is BF16:
-        rounded = bits + select((bits & 1 << 16).eq(0), const(0x7FFF, U32), 0x8000)
+        # Adding half is wrong only for a tie above an even value, which has none of these bits.
+        rounded = select((bits & 0x17FFF).eq(0), bits, bits + 0x8000)
         rounded = rounded if keeps_payload else select(is_nan, bits | 1 << 22, rounded)
         return _bits(rounded >> 16, dtype), (rounded & 0xFFFF0000).bitcast(F32)
     narrow = _bits(_encode(wide, bits, is_nan, _format(dtype), dtype.bits), dtype)
