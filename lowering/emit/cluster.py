@@ -24,6 +24,7 @@ from xpujax.runtime.walk import call, find, postorder
 
 _SMALLEST_SHARE = 1024  # elements; a core's transfers cost more than its work on fewer
 _TRANSPOSE_EDGE = 32
+_SHORT_AXIS = 4
 _CHAINS = 4  # vectors of partial totals, so that a fold does not wait for each addition to finish
 _LIGHT_FOLD = 12  # subexpressions; a heavier fold is worth the longer code only if it is large
 _LARGE_FOLD = 1 << 19  # elements
@@ -71,11 +72,7 @@ class _Emitter:
         kinds = {fold.kind for fold in fusion.folds}
         allowed = set(self.spans.outer if fusion.serial or "ordered" in kinds else self.spans.all)
         allowed -= set(self.inner[:-1] if "scan" in kinds else ())
-        long_enough = (
-            [a for a in allowed if self.extents[a] > 4]
-            if any(self.extents[a] >= 16 for a in allowed)
-            else allowed
-        )
+        long_enough = allowed - self._too_short(allowed)
         vector = max(long_enough, key=lambda a: (contiguous[a] * min(self.extents[a], 16), a), default=None)
         crossing = [
             a
@@ -83,6 +80,16 @@ class _Emitter:
             if (a := unit_stride_axis(offset)) not in (None, vector) and vector in self.spans(offset)
         ]
         return vector, next((a for a in crossing if a in allowed), None)
+
+    def _too_short(self, axes: set[int]) -> set[int]:
+        """Those that would leave most lanes idle, where a long axis can do better."""
+        if all(self.extents[a] < 16 for a in axes):
+            return set()
+        short = {a for a in axes if self.extents[a] <= _SHORT_AXIS}
+        if math.prod(self.extents[a] for a in short) <= _SHORT_AXIS:
+            return short
+        # In a batch of small matrices, the long axis has so large a stride that three lanes beat it.
+        return {a for a in short if a in self.inner or self.extents[a] < 3}
 
     # Tile sizes
 

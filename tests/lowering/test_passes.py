@@ -133,3 +133,10 @@ def test_long_rows_and_a_bias_are_read_from_global_memory_once():
     np.testing.assert_allclose(plain, function(x, gain), rtol=1e-4, atol=1e-5)
     with xpujax.options(sanitize=True):
         np.testing.assert_array_equal(executable(x, gain), plain)
+
+
+@pytest.mark.parametrize("edge", [3, 4])
+def test_a_batch_of_small_matrices_is_read_in_whole_bursts(edge):
+    batch = f32(100_000, edge, edge)
+    product, addition = (xpujax.jit(f).lower(batch, batch).compile().report() for f in (jnp.matmul, jnp.add))
+    assert product.seconds < 2 * addition.seconds
