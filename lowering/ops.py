@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from xpujax.lowering.graph import Op
-from xpujax.runtime.dtypes import Array, Shape
-from xpujax.runtime.expr import TRUE, Expr, counter, weighted_sum
+from xpujax.runtime.dtypes import Array, DType, Shape
+from xpujax.runtime.expr import TRUE, Expr, arg, const, counter, weighted_sum
 from xpujax.runtime.isa import Kernel, dense_strides
 from xpujax.runtime.program import Site
 from xpujax.runtime.source import Source
@@ -32,6 +33,18 @@ def axes(shape: Shape) -> tuple[Expr, ...]:
 def flat(coordinates: Sequence[Expr], shape: Shape) -> Expr:
     """The row-major offset of an element."""
     return weighted_sum(zip(coordinates, dense_strides(shape), strict=True))
+
+
+def identity(combine: Sequence[Expr], dtype: DType) -> Expr | None:
+    """If a combiner is one operation that may take its elements in any order, its identity in `dtype`."""
+    operation, own = combine[0].op, combine[0].dtype
+    if len(combine) != 1 or set(combine[0].args) != {arg(0, own), arg(1, own)}:
+        return None
+    if dtype.kind == "complex" and operation not in ("add", "mul"):
+        return None
+    lowest, highest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    identities = {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": -1, "max": lowest, "min": highest}
+    return const(identities[operation], dtype) if operation in identities else None
 
 
 class Unique(Op):

@@ -27,6 +27,7 @@ from xpujax.lowering.passes.place import place
 from xpujax.lowering.passes.simplify import simplify
 from xpujax.lowering.passes.split_complex import split_complex, with_signature
 from xpujax.lowering.passes.split_reductions import split_reductions
+from xpujax.lowering.passes.split_scatters import split_scatters
 from xpujax.lowering.passes.thin_products import thin_products
 from xpujax.lowering.passes.tile import tile
 from xpujax.runtime.chip import Chip
@@ -53,6 +54,7 @@ def _passes(module: Module, options: Options) -> list[tuple[str, Callable[[Any],
         ("fold", fold),
         ("count-trips", count_trips),
         ("simplify", simplify),
+        ("split-scatters", split_scatters),
         ("split-reductions", partial(split_reductions, chip=chip)),
         ("cse", cse),
         ("dce", dce),

@@ -12,19 +12,11 @@ from xpujax.lowering.expand.windows import Window, padded, read_windows
 from xpujax.lowering.graph import Value
 from xpujax.lowering.ops import axes
 from xpujax.lowering.rewrite import emit, splice
-from xpujax.runtime.dtypes import I32, I64, DType, Shape, widened
-from xpujax.runtime.expr import Expr, all_of, apply, arg, clamp, const, select
+from xpujax.runtime.dtypes import I32, I64, Shape, widened
+from xpujax.runtime.expr import Expr, all_of, apply, arg, clamp, select
 from xpujax.runtime.walk import call, postorder
 
 Folder = Callable[[Sequence[Value], Sequence[Value], Sequence[Expr], bool], Sequence[Value]]
-
-
-def _identity(op: str, dtype: DType) -> Expr | None:
-    if dtype.kind == "complex" and op not in ("add", "mul"):
-        return None
-    lowest, highest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
-    identities = {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": -1, "max": lowest, "min": highest}
-    return const(identities[op], dtype) if op in identities else None
 
 
 def _is_filled_with(x: Value, value: Expr) -> bool:
@@ -47,8 +39,7 @@ def _fold(
 ) -> Sequence[Value]:
     """Calls `folder` with an unordered reduction where that is safe, summing narrow floats in float32."""
     dtype, operation = combine[0].dtype, combine[0].op
-    is_plain = len(combine) == 1 and set(combine[0].args) == {arg(0, dtype), arg(1, dtype)}
-    identity = _identity(operation, widened(dtype)) if is_plain else None
+    identity = ops.identity(combine, widened(dtype))
     if identity is None:
         return folder(inputs, init, combine, not _is_arg_extremum(inputs, combine))
     wide = (apply(operation, arg(0, identity.dtype), arg(1, identity.dtype)),)
