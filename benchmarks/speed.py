@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import xpujax
-from benchmarks.timing import best_times, geometric_mean, steady_allocator
+from benchmarks.timing import print_ratios, steady_allocator
 from benchmarks.workloads import WORKLOADS, build, fill
 
 Call = Callable[[], Any]
@@ -45,13 +45,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="WORKLOAD")
     arguments = parser.parse_args()
     steady_allocator()
-    sides, ratios = COMPARISONS[arguments.comparison], []
-    print(f"JAX {jax.__version__}\n{'ms':16}" + "".join(f"{title:>11}" for title in (*sides, "ratio")))
-    for name in arguments.only:
-        first, second = best_times(*(side(name) for side in sides.values()))
-        ratios.append(first / second)
-        print(f"{name:16}{first * 1e3:11.2f}{second * 1e3:11.2f}{ratios[-1]:11.2f}", flush=True)
-    print(f"geometric mean {geometric_mean(ratios):.2f}, largest {max(ratios):.2f}")
+    sides = COMPARISONS[arguments.comparison]
+    print_ratios(sides, arguments.only, lambda name: [side(name) for side in sides.values()])
 
 
 if __name__ == "__main__":

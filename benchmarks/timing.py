@@ -35,3 +35,16 @@ def best_times(*calls: Callable[[], Any]) -> list[float]:
 def geometric_mean(ratios: Iterable[float]) -> float:
     logs = [math.log(ratio) for ratio in ratios]
     return math.exp(sum(logs) / len(logs))
+
+
+def print_ratios(
+    titles: Iterable[str], names: Iterable[str], sides: Callable[[str], Iterable[Callable[[], Any]]]
+) -> None:
+    """A table of each program's two times, and of the first over the second."""
+    print(f"JAX {jax.__version__}\n{'ms':16}" + "".join(f"{title:>11}" for title in (*titles, "ratio")))
+    ratios = []
+    for name in names:
+        first, second = best_times(*sides(name))
+        ratios.append(first / second)
+        print(f"{name:16}{first * 1e3:11.2f}{second * 1e3:11.2f}{ratios[-1]:11.2f}", flush=True)
+    print(f"geometric mean {geometric_mean(ratios):.2f}, largest {max(ratios):.2f}")
