@@ -10,18 +10,14 @@ from jax import lax
 
 import xpujax
 from benchmarks.timing import print_ratios, steady_allocator
-from benchmarks.workloads import fill
+from benchmarks.workloads import conv, fill, ints
 
 
 def of(dtype: str) -> Callable[..., jax.ShapeDtypeStruct]:
     return lambda *shape: jax.ShapeDtypeStruct(shape, dtype)
 
 
-f32, i32, i8, c64 = map(of, ("float32", "int32", "int8", "complex64"))
-
-
-def strided_conv(x: jax.Array, w: jax.Array) -> jax.Array:
-    return lax.conv_general_dilated(x, w, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+f32, i8, c64 = map(of, ("float32", "int8", "complex64"))
 
 
 def max_pool(x: jax.Array) -> jax.Array:
@@ -45,16 +41,16 @@ PROGRAMS: dict[str, tuple[Any, ...]] = {
     "complex": (lambda x, y: x * y + x, c64(1024, 1024), c64(1024, 1024)),
     "concatenate": (lambda *parts: jnp.concatenate(parts, -1), f32(4096, 300), f32(4096, 200)),
     "fft": (jnp.fft.fft, f32(256, 1024)),
-    "gather_rows": (lambda table, at: table[at % 30000], f32(30000, 256), i32(8192)),
+    "gather_rows": (lambda table, at: table[at % 30000], f32(30000, 256), ints(8192)),
     "gravity": (gravity, f32(1024, 3)),
-    "histogram": (lambda x: jnp.bincount(x % 256, length=256), i32(1_000_000)),
+    "histogram": (lambda x: jnp.bincount(x % 256, length=256), ints(1_000_000)),
     "int8_matmul": (functools.partial(lax.dot, preferred_element_type="int32"), i8(512, 512), i8(512, 512)),
     "matrix_vector": (jnp.matmul, f32(2048, 2048), f32(2048)),
     "max_pool": (max_pool, f32(8, 112, 112, 32)),
     "roll": (lambda x: sum(jnp.roll(x, by, axis) for by in (1, -1) for axis in (0, 1)), f32(1024, 1024)),
-    "segment_sum": (lambda x, at: jax.ops.segment_sum(x, at % 1000, 1000), f32(100_000, 16), i32(100_000)),
+    "segment_sum": (lambda x, at: jax.ops.segment_sum(x, at % 1000, 1000), f32(100_000, 16), ints(100_000)),
     "small_loop": (relax, f32(64)),
-    "strided_conv": (strided_conv, f32(4, 224, 224, 3), f32(7, 7, 3, 64)),
+    "strided_conv": (functools.partial(conv, stride=2), f32(4, 224, 224, 3), f32(7, 7, 3, 64)),
     "to_nchw": (lambda x: x.transpose(0, 3, 1, 2), f32(16, 64, 64, 48)),
 }
 

@@ -1,7 +1,7 @@
 """How the benchmarks time things on a noisy machine."""
 
-import math
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -32,11 +32,6 @@ def best_times(*calls: Callable[[], Any]) -> list[float]:
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
-def geometric_mean(ratios: Iterable[float]) -> float:
-    logs = [math.log(ratio) for ratio in ratios]
-    return math.exp(sum(logs) / len(logs))
-
-
 def print_ratios(
     titles: Iterable[str], names: Iterable[str], sides: Callable[[str], Iterable[Callable[[], Any]]]
 ) -> None:
@@ -47,4 +42,4 @@ def print_ratios(
         first, second = best_times(*sides(name))
         ratios.append(first / second)
         print(f"{name:16}{first * 1e3:11.2f}{second * 1e3:11.2f}{ratios[-1]:11.2f}", flush=True)
-    print(f"geometric mean {geometric_mean(ratios):.2f}, largest {max(ratios):.2f}")
+    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, largest {max(ratios):.2f}")
