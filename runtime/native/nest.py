@@ -118,18 +118,17 @@ class Nest:
             pointer, mask = slot, None
         if tile.index and pointer.width >= WIDTH and not tile.may_skip:
             return f.cast("trunc", self._gather(pointer, element, mask), register_type(dtype))
-        self._read_ahead(tile)
+        self._read_ahead(tile, pointer)
         return f.cast("trunc", f.load(pointer, element, width, mask), register_type(dtype))
 
-    def _read_ahead(self, tile: Tile) -> None:
+    def _read_ahead(self, tile: Tile, pointer: Value) -> None:
         """Some hosts' prefetchers start afresh at each page of a long run, and stall there."""
         if self.vector is None or tile.index or self._stride(tile) != 1 or not is_uncached(tile.buffer):
             return
         size = tile.buffer.dtype.itemsize
         if self.shape[self.vector].hi * size >= LONG_RUN_BYTES:
-            here = self.address(tile)
             for line in range(0, self.width * size, LINE_BYTES):
-                self.f.prefetch(self.f.offset(here, "i8", _READ_AHEAD_BYTES + line))
+                self.f.prefetch(self.f.offset(pointer, "i8", _READ_AHEAD_BYTES + line))
 
     def _gather(self, pointers: Value, element: str, mask: Value | None) -> Value:
         """Padding and concatenation clamp an index, so most of their vectors are a run or one element."""
