@@ -144,6 +144,12 @@ def _matmul_mode(value: Any) -> str:
     return _word(value)
 
 
+def _presented(value: Any) -> str | None:
+    if value is not None and _word(value) not in ("tpu", "xpu", ""):
+        raise ValueError("expected tpu, or xpu for the chip as it is")
+    return "tpu" if _word(value) == "tpu" else None
+
+
 def _option(variable: str, parse: Callable[[Any], Any], default: Any, compiled: bool = False) -> Any:
     """A `compiled` option is one that a program depends on."""
     return dataclasses.field(
@@ -158,6 +164,7 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 class Options:
     chip: Chip = _option("XPUJAX_CHIP", _chip, "xpu2", compiled=True)
     matmul: str = _option("XPUJAX_MATMUL", _matmul_mode, "exact", compiled=True)
+    present_as: str | None = _option("XPUJAX_PRESENT_AS", _presented, None, compiled=True)
     black_list: frozenset[str] = _option("XPU_BLACK_LIST", _names, "", compiled=True)
     strict: bool = _option("XPUJAX_STRICT", _flag, False, compiled=True)
     passes: tuple[Any, ...] = _option("XPUJAX_PASSES", _passes, "", compiled=True)

@@ -15,13 +15,16 @@ if not os.path.isdir(os.path.join(__path__[0], "runtime")):
 # A script may clear out its old checkpoints before it makes a call.
 if os.environ.get("XPUSIM_SKIP_RUN"):
     importlib.import_module("xpujax.runtime.options").guard_files_if_options_are_valid()
+# A library may ask what it runs on as it is imported.
+if os.environ.get("XPUJAX_PRESENT_AS", "").strip().lower() == "tpu":
+    importlib.import_module("xpujax.presentation")
 
 _HOMES = {
     "jit": "xpujax.frontend.jitted",
     "from_stablehlo": "xpujax.frontend.stages",
     "assume": "xpujax.frontend.assume",
     "rewrite": "xpujax.frontend.rewrites",
-    "options": "xpujax.runtime.options",
+    "options": "xpujax.settings",
     "set_debug_level": "xpujax.runtime.options",
     "get_debug_level": "xpujax.runtime.options",
     "profile": "xpujax.frontend.report",
@@ -70,7 +73,8 @@ if TYPE_CHECKING:
     from xpujax.planning.choices import meshes
     from xpujax.planning.functions import search
     from xpujax.runtime.errors import CompileError, FormatError, OutOfMemoryError, SanitizerError, XpuError
-    from xpujax.runtime.options import get_debug_level, options, set_debug_level
+    from xpujax.runtime.options import get_debug_level, set_debug_level
+    from xpujax.settings import options
 
 
 def __getattr__(name: str) -> object:

@@ -190,6 +190,7 @@ class ModuleReader:
             is_ours = name == "@xpujax.call" and isinstance(attrs.get("backend_config"), str)
             label = attrs["backend_config"].rpartition(" ")[0] if is_ours else name[1:].rpartition(".")[2]
             regions = tuple([self.function(callee, source) for callee in callees(operation)])
+            attrs |= {"chips": self.grid.partitioning.chips} if is_ours else {}
         elif name == "composite" and attrs["name"].startswith("chlo.") and attrs["name"] in self.has_rule:
             name, attrs = attrs["name"], attrs.get("composite_attributes", {})
             label = name.rpartition(".")[2]

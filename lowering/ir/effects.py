@@ -113,6 +113,28 @@ class AddToSemaphore(NamedTuple):
     scale: int
 
 
+class SendCopy(NamedTuple):
+    """Takes the extents, a chip and a core, and starts a DMA into that one's `target`."""
+
+    source: RefWindow
+    target: RefWindow
+    departure: RefWindow  # the semaphore here
+    arrival: RefWindow  # and the one there
+
+
+class SignalPeer(NamedTuple):
+    """Takes an amount, a chip and a core, and adds it to that one's semaphore."""
+
+    semaphore: RefWindow
+
+
+class Check(NamedTuple):
+    """Takes a flag and an integer for `explain`, and stops the program if the flag is set."""
+
+    explain: Callable[[int], str]
+    needs_sanitizers: bool
+
+
 class Print(NamedTuple):
     """Takes the values that `render` formats."""
 
@@ -120,5 +142,17 @@ class Print(NamedTuple):
 
 
 Action: TypeAlias = (
-    Allocate | Free | CheckSlice | Load | Store | Gather | Scatter | StartCopy | AddToSemaphore | Print
+    Allocate
+    | Free
+    | CheckSlice
+    | Check
+    | Load
+    | Store
+    | Gather
+    | Scatter
+    | Print
+    | StartCopy
+    | AddToSemaphore
+    | SendCopy
+    | SignalPeer
 )

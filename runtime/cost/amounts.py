@@ -22,6 +22,7 @@ from xpujax.runtime.machine.chip import Chip
 class Work(enum.Enum):
     TRANSFERS = enum.auto()
     BARRIERS = enum.auto()
+    SIGNALS = enum.auto()  # to another chip
     VECTOR_OPS = enum.auto()  # operations on elements
     VECTOR_FLOPS = enum.auto()  # those of them on floats
     VECTOR_CYCLES = enum.auto()
@@ -56,7 +57,16 @@ class PaddedFlops:
     operand_type: str
 
 
-Measure: TypeAlias = Work | Bytes | Bursts | Flops | PaddedFlops
+@dataclass(frozen=True)
+class Sent:
+    """Bytes that go to other chips, or else the copies that take them. A `batch` is started together."""
+
+    pairs: tuple[tuple[int, int], ...]  # of chips: each source, and its target
+    batch: int
+    counts_bytes: bool
+
+
+Measure: TypeAlias = Work | Bytes | Bursts | Flops | PaddedFlops | Sent
 Amounts: TypeAlias = dict[Measure, Any]
 
 
@@ -71,7 +81,7 @@ class Tariff:
         cycles = sum(_cycles(expr, self.chip) for expr in postorder(step.computed) if expr.args)
         return {Work.SCALAR_CYCLES: max(cycles, 1), **self._traffic(step.tiles, ())}
 
-    def transfer(self, step: isa.Dma, sizes: Sequence[Array]) -> Amounts:
+    def transfer(self, step: isa.Dma | isa.Send, sizes: Sequence[Array]) -> Amounts:
         amounts = self._traffic(step.tiles, sizes)
         amounts[Work.TRANSFERS] = 1
         for tile in (step.source, step.target):

@@ -123,6 +123,20 @@ def _all_to_all_seconds(nbytes: float, group: _Placement, links: Links) -> float
     )
 
 
+@functools.lru_cache(256)
+def copy_seconds(pairs: _Groups, batch: Sequence[_Groups], chip: Chip) -> tuple[float, float]:
+    """The time of a kernel's copy between chips: to start it, and for each byte.
+
+    It is one of a `batch`, whose copies are timed one after another. On a torus they go at once, as far as
+    they take different links, so each gets its share of the time of them all.
+    """
+    links, together = chip.links, tuple(pair for each in batch for pair in each)
+    if not (links.torus and _chips_of(together) <= links.chips_per_node):
+        together, batch = pairs, [pairs]
+    start, large = _permute_seconds(0, together, links), 1 << 30
+    return start / len(batch), (_permute_seconds(large, together, links) - start) / large / len(batch)
+
+
 def _permute_seconds(nbytes: float, pairs: _Groups, links: Links) -> float:
     load, hops, leaves_node = _permute_route(pairs, links.chips_per_node, links.torus)
     return max(_sending(links.inside, nbytes * load, hops), _sending(links.between, nbytes) * leaves_node)

@@ -16,14 +16,15 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from xpujax.runtime.cost.amounts import Amounts, Bursts, Measure, Tariff, Work
+from xpujax.runtime.cost.amounts import Amounts, Bursts, Measure, Sent, Tariff, Work
 from xpujax.runtime.cost.boxes import Boxes
 from xpujax.runtime.cost.tree import Loop, Step, steps
 from xpujax.runtime.errors import unknown
 from xpujax.runtime.ir import isa
+from xpujax.runtime.ir.assumptions import SEMAPHORES_IN_TURN
 from xpujax.runtime.ir.dtypes import INDEX, Array
-from xpujax.runtime.ir.expr import ZERO, Expr, as_index, select, var
-from xpujax.runtime.ir.walk import find, substitute
+from xpujax.runtime.ir.expr import FALSE, TRUE, ZERO, Expr, as_index, const, select, var
+from xpujax.runtime.ir.walk import find, substitute, substitute_all
 from xpujax.runtime.machine.chip import Chip
 
 _UNBOUNDED = 1 << 30  # a bound this large comes from a value's type, not from the program
@@ -32,6 +33,8 @@ _COUNTER = "counter."
 # The two assumptions that may count too little.
 ONE_TRIP = "a loop's length depends on data; one trip is counted"
 FIRST_TRIPS = f"only the first {_MOST_WHILE_TRIPS:,} trips of a while loop are counted"
+_ANY_TAG = "a tag is not known in advance; any transfer that could have it is waited for"
+_TAGGED = isa.Dma | isa.Fence | isa.Send | isa.Await
 
 # What a real run counted for each worker, by an instruction's `id`: how often it was reached, how often it
 # (or its body) ran, and the sum of each of its extents.
@@ -122,6 +125,10 @@ class _Counter:
         self.assumptions: dict[tuple[int, str], None] = {}
         self.registers: dict[str, Expr] = {}  # those that are known, in terms of the boxes' counters
         self.numbers = itertools.count()
+        self.peers = kernel.peers
+        self.is_strict = not any(isinstance(x, isa.Fence) and x.lags for x in isa.walk(kernel.body))
+        self.batch = 0  # of copies to other chips, with no wait and no branch between them
+        self.conditions: tuple[Expr, ...] = ()  # of the branches around
 
     def new_counter(self, extent: int) -> Expr:
         return var(f"{_COUNTER}{next(self.numbers)}", INDEX, 0, extent - 1)
@@ -137,15 +144,32 @@ class _Counter:
         runs = boxes.by_worker()
         totals = {key: boxes.by_worker(x) if np.ndim(x) else runs * x for key, x in amounts.items()}
         detail = (boxes, amounts) if self.is_detailed else None
-        self.loop.body.append(Step(step, runs, totals, self.around, self.tag(step), detail))
+        tag = self.resolve(step.tag) if isinstance(step, _TAGGED) and step.tag is not None else None
+        arrival = self.resolve(step.arrival) if isinstance(step, isa.Send) else None
+        lags = False
+        if tag is not None and not all(x.name.startswith(_COUNTER) for x in find([tag], "var")):
+            lags = isinstance(step, isa.Fence) and step.lags
+            if lags or self.is_strict:
+                self.assume(step, SEMAPHORES_IN_TURN if lags else _ANY_TAG)
+        tag, arrival = (x if x is None else substitute(x, self.first_worker) for x in (tag, arrival))
+        self.loop.body.append(Step(step, runs, totals, self.around, tag, detail, arrival, lags))
 
-    def tag(self, step: isa.Instruction) -> Expr | None:
-        if not isinstance(step, isa.Dma | isa.Fence) or step.tag is None:
-            return None
-        tag = self.resolve(step.tag)
-        if not all(x.name.startswith(_COUNTER) for x in find([tag], "var")):
-            self.assume(step, "a tag is not known in advance; any transfer that could have it is waited for")
-        return substitute(tag, self.first_worker)
+    def sent(self, step: isa.Send, sizes: Sequence[Any]) -> Amounts:
+        assert self.peers
+        chips, nbytes = self.peers.chips, math.prod(sizes) * step.source.buffer.dtype.itemsize
+        own, target, pairs = isa.chip_id(len(chips)), self.resolve(step.chip), []
+        midway = {x: const(x.hi // 2) for x in find([target], "var") if x.name.startswith(_COUNTER)}
+        for k, number in enumerate(chips):
+            found, *taken = substitute_all([substitute(target, midway), *self.conditions], {own: const(k)})
+            if not found.is_const:
+                self.assume(step, "a copy's chip is not known in advance; the next one is counted")
+            if FALSE not in taken:
+                pairs.append((number, chips[(found.raw if found.is_const else k + 1) % len(chips)]))
+        route = tuple(pair for pair in pairs if pair[0] != pair[1])
+        amounts = self.tariff.transfer(step, sizes)
+        if route:
+            amounts[Sent(route, self.batch, False)], amounts[Sent(route, self.batch, True)] = 1, nbytes
+        return amounts
 
     # Values
 
@@ -191,6 +215,14 @@ class _Counter:
             match step:
                 case isa.Dma():
                     boxes = self.tiled(step, boxes, self.tariff.transfer)
+                case isa.Send():
+                    boxes = self.tiled(step, boxes, self.sent)
+                case isa.Notify():
+                    is_local = not self.peers or step.chip is isa.chip_id(len(self.peers.chips))
+                    self.add(step, boxes, {Work.SCALAR_CYCLES if is_local else Work.SIGNALS: 1})
+                case isa.Await():
+                    self.batch += 1
+                    self.add(step, boxes, {})
                 case isa.Map() | isa.Reduce():
                     boxes = self.tiled(step, boxes, self.tariff.vector)
                 case isa.Mma():
@@ -222,10 +254,13 @@ class _Counter:
                 case _:
                     raise unknown(step)
 
-    def inside(self, step: isa.Instruction, block: isa.Block, boxes: Boxes) -> None:
-        self.around += (step,)
+    def inside(self, step: isa.Instruction, block: isa.Block, boxes: Boxes, condition: Expr = TRUE) -> None:
+        outer = self.around, self.conditions
+        self.around, self.conditions = (*self.around, step), (*self.conditions, condition)
+        self.batch += bool(block)
         self.block(block, boxes)
-        self.around = self.around[:-1]
+        self.batch += bool(block)
+        self.around, self.conditions = outer
 
     def tiled(self, step: _Tiled, boxes: Boxes, amounts: Callable[[_Tiled, Sequence[Any]], Amounts]) -> Boxes:
         if id(step) in self.taken:
@@ -305,14 +340,16 @@ class _Counter:
             is_exact, sides = False, [boxes.weighted(_per(x, visits)) for x in (ran, visits - ran)]
         else:
             boxes, is_exact = self.settle(boxes, condition)
-            if not is_exact and not all(isinstance(x, isa.Signal) for x in step.body + step.otherwise):
+            if not is_exact and not all(
+                isinstance(x, isa.Signal | isa.Fence) for x in isa.walk([*step.body, *step.otherwise])
+            ):
                 self.guess(step, "a branch is not known in advance; both of its sides are counted")
             surely, maybe = boxes.interval(condition)
             sides = [boxes.take(maybe > 0), boxes.take(surely < 1)]
         before = dict(self.registers)
-        self.inside(step, step.body, sides[0])
+        self.inside(step, step.body, sides[0], condition)
         if_true, self.registers = self.registers, before
-        self.inside(step, step.otherwise, sides[1])
+        self.inside(step, step.otherwise, sides[1], ~condition if step.otherwise else TRUE)
         self.registers = {
             name: select(condition, if_true[name], value)
             for name, value in self.registers.items()
@@ -326,7 +363,8 @@ class _Counter:
             self.typical.add(step.register)
             if step.typical[1]:
                 self.assume(step, step.typical[1])
-        if boxes.knows(value):
+        unknown_names = {x.name for x in find([value], "var") if not x.name.startswith(_COUNTER)}
+        if boxes.knows(value) or unknown_names == {"chip"}:  # which tells where a copy goes
             self.registers[step.register.name] = value
         else:
             self.forget([step.register.name])

@@ -29,9 +29,12 @@ def in_flight(fence: Step, levels: Sequence[Level], doubled: Mapping[str, str]) 
     left: list[tuple[Step, Array]] = []
     searching = np.minimum(fence.runs, 1.0)  # the chance that no later transfer was waited for
     latest: dict[tuple[str, bool], list[Step]] = {}
+    lags = fence.lags
     for step, depth, lap in _backwards(levels):
-        passes = levels[depth].passes
-        is_awaited = fence.tag is None or _may_have_tag(step, fence.tag, levels, depth, lap)
+        passes, tags = levels[depth].passes, (x for x in (step.tag, step.arrival) if x is not None)
+        is_awaited = fence.tag is None or any(_may_be(x, fence.tag, levels, depth, lap) for x in tags)
+        if is_awaited and lags:
+            is_awaited = lags = False
         if _has_spare_copy(step, doubled, latest) or not is_awaited:
             left.append((step, searching / passes))
             continue
@@ -53,16 +56,15 @@ def _backwards(levels: Sequence[Level]) -> Iterator[tuple[Step, int, int]]:
                 yield step, depth, lap
 
 
-def _may_have_tag(step: Step, tag: Expr, levels: Sequence[Level], depth: int, lap: int) -> bool:
-    """Compares the two on one trip that is far enough from the first, for the first worker."""
-    assert step.tag is not None
-    if step.tag.is_const and tag.is_const:
-        return step.tag is tag
+def _may_be(own: Expr, tag: Expr, levels: Sequence[Level], depth: int, lap: int) -> bool:
+    """Compares a transfer's tag and a fence's on a trip far enough from the first, for the first worker."""
+    if own.is_const and tag.is_const:
+        return own is tag
     now = {x: min(x.hi, DEEPEST) for level in levels for x in level.loop.counters}
     then = {x: now[x] for level in levels[: depth + 1] for x in level.loop.counters}
     for counter in levels[depth].loop.counters[-1:]:
         then[counter] -= lap
-    (least, most), (first, last) = Boxes.point(now).interval(tag), Boxes.point(then).interval(step.tag)
+    (least, most), (first, last) = Boxes.point(now).interval(tag), Boxes.point(then).interval(own)
     return bool(first[0] <= most[0] and least[0] <= last[0])
 
 
@@ -81,7 +83,7 @@ def _has_spare_copy(
 
 def staged(step: isa.Instruction) -> tuple[isa.Buffer, bool]:
     """A transfer's buffer that is nearer to the core, and whether that is its target."""
-    assert isinstance(step, isa.Dma)
+    assert isinstance(step, isa.Dma | isa.Send)
     source, target = step.source.buffer, step.target.buffer
     is_inward = target.space is isa.Space.LOCAL or source.space is isa.Space.GLOBAL
     return (target if is_inward else source), is_inward

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpujax.runtime.cost.amounts import Bursts, Bytes, Flops, Measure, PaddedFlops, Work
+from xpujax.runtime.cost.amounts import Bursts, Bytes, Flops, Measure, PaddedFlops, Sent, Work
 from xpujax.runtime.cost.clocks import Seconds
+from xpujax.runtime.cost.collectives import copy_seconds
 from xpujax.runtime.cost.counts import Counts
-from xpujax.runtime.cost.rates import GLOBAL, HOST, L3, LOCAL, SHARED, Rates
+from xpujax.runtime.cost.rates import GLOBAL, HOST, L3, LINKS, LOCAL, SHARED, Rates
 from xpujax.runtime.errors import unknown
 from xpujax.runtime.ir.dtypes import Array
 from xpujax.runtime.ir.isa import Engine, Kernel, Space
@@ -32,7 +33,7 @@ class Prices:
     """For one kernel, with the memory that each of its parameters lies in."""
 
     def __init__(self, kernel: Kernel, counts: Counts, places: Sequence[str], chip: Chip) -> None:
-        self.places, self.cores = places, kernel.cores
+        self.places, self.cores, self.counts = places, kernel.cores, counts
         touched = [min(kernel.params[k].nbytes, x) for k, x in counts.bursts.items() if places[k] == GLOBAL]
         self.rates = Rates(chip, kernel.engine, sum(touched))
         self.exposed, self.crowded = 1.0, 1 / chip.matrix_crowded_efficiency if kernel.totals > 2 else 1.0
@@ -57,7 +58,7 @@ class Prices:
         """For each worker, the sum over all that share the resource with it."""
         if resource == SHARED:
             return np.repeat(seconds.reshape(-1, self.cores).sum(1), self.cores)
-        return seconds.sum() if resource in CONTENDED else seconds
+        return seconds.sum() if resource in (*CONTENDED, LINKS) else seconds
 
     def _charge(self, measure: Measure) -> tuple[str, float] | None:
         """The resource that it keeps busy, and the seconds for one."""
@@ -73,6 +74,12 @@ class Prices:
                 return MATRIX, rates.flop(operand_type) * self.crowded
             case Work.TRANSFERS | Work.BARRIERS:
                 return LATENCY, rates.latency
+            case Work.SIGNALS:
+                return LATENCY, rates.chip.links.inside.latency_seconds
+            case Sent(pairs, batch):
+                routes = (x for x in self.counts.amounts if isinstance(x, Sent) and x.batch == batch)
+                batched = tuple(dict.fromkeys(x.pairs for x in routes))
+                return LINKS, copy_seconds(pairs, batched, rates.chip)[measure.counts_bytes]
             case Work.VECTOR_CYCLES:
                 return VECTOR, rates.vector_cycle * self.exposed
             case Work.SCALAR_CYCLES:

@@ -13,7 +13,7 @@ from xpujax.runtime.machine.chip import Chip
 Amount: TypeAlias = Any  # a number, or an array with one for each way of doing the work
 
 GLOBAL, L3, SHARED, LOCAL = "global memory", "L3", "shared memory", "local memory"
-HOST = "host transfers"
+HOST, LINKS = "host transfers", "links"
 
 
 class Rates:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +51,6 @@ class Timing:
         for step, (seconds, busy) in self.priced.items():
             if weights and (weight := weights.get(step.instruction.origin)):
                 self.priced[step] = Price(seconds * weight, {name: x * weight for name, x in busy.items()})
-        self.numbers = {step: number for number, step in enumerate(root.transfers)}
         self.started = 0  # the transfers that the walk has passed
         self.queued: dict[Step, Seconds] = collections.defaultdict(float)  # behind the cluster's other cores
         self.stagger: Seconds = 0.0  # until the last worker has had its first turn at a memory
@@ -61,10 +60,27 @@ class Timing:
         self.limits = dict.fromkeys(RESOURCES, 0.0)
         self.limits |= {name: float(np.max(prices.by_all(name, x))) for name, x in busy.items()}
         self.arithmetic = float(np.max(self._arithmetic(self.priced)))
-        path = self._loop(root, root.trips, _Place(())).seconds
-        self.with_full_overlap = max(float(np.max(path + self.stagger + self.filling)), *self.limits.values())
+        if root.uses_links:
+            root = self._on_the_links(root, lambda part: Timing(kernel, part, prices, weights))
+            self.doubled = {}
+        self.numbers = {step: number for number, step in enumerate(root.transfers)}
+        self.path = self._loop(root, root.trips, _Place(())).seconds
+        longest = float(np.max(self.path + self.stagger + self.filling))
+        self.with_full_overlap = max(longest, *self.limits.values())
         memory = max(self.limits.get(name, 0.0) for name in CONTENDED)
         self.seconds = float(prices.rates.with_interference(self.with_full_overlap, memory, self.arithmetic))
+
+    def _on_the_links(self, loop: Loop, timed: Callable[[Loop], Timing]) -> Loop:
+        """The loop as the links' own queue sees it: all between two of their steps is one piece of work."""
+        body: list[Node] = []
+        for uses_links, nodes in itertools.groupby(loop.body, lambda node: node.uses_links):
+            if uses_links:
+                body += [self._on_the_links(x, timed) if isinstance(x, Loop) else x for x in nodes]
+            else:
+                part = timed(Loop(np.maximum(loop.trips, 1), body=list(nodes)))
+                body.append(piece := Step(isa.Map((), (), (), ()), loop.trips, {}, ()))
+                self.priced[piece] = Price(part.path * loop.trips + part.stagger + part.filling, {})
+        return Loop(loop.trips, loop.counters, loop.instruction, body)
 
     def _busy(self, among: Iterable[Step]) -> dict[str, Array]:
         busy: dict[str, Array] = {}
@@ -74,9 +90,8 @@ class Timing:
         return busy
 
     def _arithmetic(self, among: Iterable[Step]) -> Seconds:
-        return sum(
-            self.priced[x].seconds for x in among if not isinstance(x.instruction, isa.Dma | isa.Barrier)
-        )
+        waits = isa.Dma | isa.Send | isa.Notify | isa.Barrier
+        return sum(self.priced[x].seconds for x in among if not isinstance(x.instruction, waits))
 
     def _transfer_seconds(self, step: Step) -> Seconds:
         return self.priced[step].seconds + self.queued[step]
@@ -191,11 +206,12 @@ class Timing:
     def _node(self, node: Node, place: _Place) -> Stretch:
         if isinstance(node, Loop):
             return self._loop(node, place.passes, place)
-        if not isinstance(node.instruction, isa.Dma):
+        if node not in self.numbers:
             return wait(self._in_flight(node, place))
         self.started += 1
         start = transfer(self._transfer_seconds(node) / place.passes)
-        return start.then(wait(self._in_flight(node, place))) if node.instruction.wait else start
+        waits = isinstance(node.instruction, isa.Dma) and node.instruction.wait
+        return start.then(wait(self._in_flight(node, place))) if waits else start
 
     def _in_flight(self, fence: Step, place: _Place) -> Seconds:
         levels = [
@@ -212,4 +228,4 @@ def _is_work(node: Node) -> bool:
     """Whether it only takes the core's time. So does a barrier, once the cores are level."""
     if isinstance(node, Loop):
         return not node.meets and all(map(_is_work, node.body))
-    return not isinstance(node.instruction, isa.Dma | isa.Fence)
+    return not isinstance(node.instruction, isa.Dma | isa.Fence | isa.Send | isa.Await)

@@ -29,6 +29,12 @@ class Step:
     tag: Expr | None = None  # of a transfer or a fence, in terms of the loops' counters
     # Which trips it runs on, and what a run amounts to in each box. Kept only inside loops with barriers.
     detail: tuple[Boxes, Amounts] | None = None
+    arrival: Expr | None = None  # a copy to another worker stands for the one that comes here with this tag
+    lags: bool = False  # a fence that is taken to leave the latest of its transfers in flight
+
+    @property
+    def uses_links(self) -> bool:
+        return isinstance(self.instruction, isa.Send | isa.Await)
 
     @property
     def meets(self) -> bool:
@@ -55,6 +61,10 @@ class Loop:
         return any(node.meets for node in self.body)
 
     @cached_property
+    def uses_links(self) -> bool:
+        return any(node.uses_links for node in self.body)
+
+    @cached_property
     def transfers(self) -> list[Step]:
         return transfers(self.body)
 
@@ -68,4 +78,4 @@ def steps(nodes: Iterable[Node]) -> Iterator[Step]:
 
 
 def transfers(nodes: Iterable[Node]) -> list[Step]:
-    return [step for step in steps(nodes) if isinstance(step.instruction, isa.Dma)]
+    return [step for step in steps(nodes) if isinstance(step.instruction, isa.Dma | isa.Send)]

@@ -96,7 +96,7 @@ class NanCheck:
         self, step: Action, kind: _BadValue, position: int, data: Array, element: int
     ) -> NumericsError:
         operand, source, op = self.previous[position], step.source, step.name
-        if isinstance(step, Launch) and not step.kernel.library:
+        if isinstance(step, Launch) and not (step.kernel.library or step.kernel.peers):
             origin, op = self._culprit(step, kind, position, element)
             source = step.sources[origin] if origin < len(step.sources) else source
         index = [int(k) for k in np.unravel_index(element, data.shape)]
@@ -183,6 +183,9 @@ class _Muted:
                 | isa.Mma()
                 | isa.Signal()
                 | isa.Fence()
+                | isa.Send()
+                | isa.Notify()
+                | isa.Await()
                 | isa.Barrier()
                 | isa.Discard()
             ):

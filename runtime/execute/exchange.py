@@ -12,6 +12,7 @@ import numpy as np
 from xpujax.runtime.errors import SanitizerError, XpuError
 from xpujax.runtime.execute import memory
 from xpujax.runtime.execute.executor import Executor, Observer, Run
+from xpujax.runtime.execute.meeting import Meeting
 from xpujax.runtime.ir.collective import Collective, Cut, Route
 from xpujax.runtime.ir.dtypes import F32, Array, DType, chip_bytes
 from xpujax.runtime.ir.isa import Kernel
@@ -46,27 +47,44 @@ class Exchange:
                 parties[k] = party
         return parties
 
-    def run(self, runs: Sequence[Run], observers: Sequence[Sequence[Observer]], reduce: Reducer) -> None:
+    def run(
+        self, runs: Sequence[Run], observers: Sequence[Sequence[Observer]], reduce: Reducer, sanitize: bool
+    ) -> None:
         ready = collections.deque(range(len(runs)))
-        waiting: dict[int, Wait] = {}
-        arrivals: collections.Counter[tuple[Wait, int]] = collections.Counter()
+        waiting: dict[int, Wait | Launch] = {}
+        arrivals: collections.Counter[tuple[Wait | Launch, int]] = collections.Counter()
+        meetings: dict[tuple[Launch, int], Meeting] = {}  # the chips' first launches meet, then their second
+
+        def release(party: Sequence[int]) -> None:
+            ready.extend(sorted(party))
+            for member in party:
+                del waiting[member]
+
         while ready:
             k = ready.popleft()
             with self._naming([k]):
-                wait = runs[k].advance(observers[k])
-            if wait is None:
-                continue
-            waiting[k], party = wait, self.parties[wait.collective.route][k]
-            arrivals[wait, party[0]] += 1
-            if arrivals[wait, party[0]] == len(party):
-                del arrivals[wait, party[0]]
-                with self._naming(party):
-                    self._exchange(wait, party, runs, reduce)
-                ready += sorted(party)
-                for member in party:
-                    del waiting[member]
+                step = runs[k].advance(observers[k])
+            if isinstance(step, Launch):
+                waiting[k], key = step, (step, arrivals[step, k])
+                arrivals[step, k] += 1
+                meetings[key] = meetings.get(key) or Meeting(step, sanitize, self._naming)
+                meetings[key].enter(k, runs[k])
+            elif step:
+                waiting[k], party = step, self.parties[step.collective.route][k]
+                arrivals[step, party[0]] += 1
+                if arrivals[step, party[0]] == len(party):
+                    del arrivals[step, party[0]]
+                    with self._naming(party):
+                        self._exchange(step, party, runs, reduce)
+                    release(party)
+            for key in [] if ready else list(meetings):
+                release(meetings[key].advance())
+                if meetings[key].is_over:
+                    meetings.pop(key).close()
         if waiting:
-            raise self._mismatch(waiting)
+            raise self._deadlock(waiting, [*meetings.values()])
+        for meeting in meetings.values():
+            meeting.close()
 
     @contextlib.contextmanager
     def _naming(self, party: Sequence[int]) -> Iterator[None]:
@@ -80,14 +98,20 @@ class Exchange:
                 error.add_note(f"This happened on {where}.")
             raise
 
-    def _mismatch(self, waiting: dict[int, Wait]) -> SanitizerError:
+    def _deadlock(self, waiting: dict[int, Wait | Launch], meetings: Sequence[Meeting]) -> SanitizerError:
         def state(k: int) -> str:
-            if k not in waiting:
-                return f"  chip {self.chips[k]} has finished"
-            route = waiting[k].collective.route
-            return f"  chip {self.chips[k]} waits at {waiting[k].source}: {route.kind} {route}"
+            match waiting.get(k):
+                case Wait(source=source, collective=Collective(route=route)):
+                    return f"  chip {self.chips[k]} waits at {source}: {route.kind} {route}"
+                case Launch(name=name, source=source):
+                    return f"  chip {self.chips[k]} waits in kernel {name} at {source}"
+            return f"  chip {self.chips[k]} has finished"
 
+        for meeting in meetings:
+            if meeting.is_stuck:
+                return meeting.deadlock(state)
         first, wait = min(waiting.items())
+        assert isinstance(wait, Wait)
         absent = next(k for k in self.parties[wait.collective.route][first] if waiting.get(k) is not wait)
         return SanitizerError(
             "chips wait for each other at different collectives, which would hang real ones\n"

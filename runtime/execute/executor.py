@@ -84,7 +84,7 @@ class Executor:
                 commit()
             run.bind(arguments)
             if run.advance(observers):
-                raise VerifyError(f"{self.program.name} is a program for {len(self.program.chips)} chips")
+                raise VerifyError(f"{self.program.name} waits for other chips or cores")
             return run.results()
 
     def _scratch_bytes(self, threads: int) -> int:
@@ -110,7 +110,7 @@ class Run:
 
     chip: int | None = None  # its number, if it is one of several
     _position = 0
-    _awaited: Wait | None = None
+    _awaited: Wait | Launch | None = None
 
     def __init__(self, executor: Executor, arena: Array, threads: int) -> None:
         self.executor, self.program, self._commands = executor, executor.program, executor.commands
@@ -132,7 +132,7 @@ class Run:
 
     def become(self, partition: int) -> None:
         """Makes this the run of one of several chips, with that chip's row of each table of constants."""
-        self.chip = self.program.chips[partition]
+        self.chip, self._state[Word.CHIP] = self.program.chips[partition], partition
         for slot, table in self.executor.tables:
             self.blocks[slot] = table[partition : partition + 1]
             self._state[_WORDS + slot] = memory.address_of(self.blocks[slot])
@@ -164,8 +164,8 @@ class Run:
             step: tuple(visits[k] for k in records) for step, records in self._commands.arms.items()
         }
 
-    def advance(self, observers: Sequence[Observer]) -> Wait | None:
-        """Runs to the end, or to a wait, whose outputs the caller must fill before it calls again."""
+    def advance(self, observers: Sequence[Observer]) -> Wait | Launch | None:
+        """Runs to the end, or to a wait or a launch with messages, which the caller has to carry out."""
         commands, drive = self._commands, self.executor.driver.drive
         watchers = [observer for observer in observers if observer.stepping] if observers else ()
         budget = 1 if watchers or self.executor.prints else -1
@@ -178,7 +178,7 @@ class Run:
             if step:
                 for watcher in watchers:
                     watcher.before(self, step)
-            if step is None or (isinstance(step, Launch) and not step.kernel.library):
+            if step is None or (isinstance(step, Launch) and not (step.kernel.library or step.kernel.peers)):
                 position = drive(self._address, commands.address, position, budget)
                 if self.executor.has_log:
                     self._read_signals(step, commands.steps[position])
@@ -189,7 +189,7 @@ class Run:
                     self._call(step, step.function, step.inputs, step.outputs)
                 elif isinstance(step, Launch) and (library := step.kernel.library):
                     self._call(step, library.run, step.operands[: library.inputs], outputs_of(step))
-                elif isinstance(step, Wait):  # data moves only now, which is as late as it may
+                elif isinstance(step, Wait | Launch):  # data moves only now, which is as late as it may
                     self._position, self._awaited = position, step
                     return step
             if step:
@@ -198,6 +198,16 @@ class Run:
         for observer in observers:
             observer.finished(self)
         return None
+
+    def resume(self, unit: int, own_memory: Array) -> list[int] | None:
+        """Runs a unit of the awaited launch up to its next request, and gives that one's site and values."""
+        state = self._state
+        scratch, state[_SCRATCH], state[Word.UNIT] = state[_SCRATCH], memory.address_of(own_memory), unit
+        self.executor.driver.drive(self._address, self._commands.address, self._position + 1, 1)
+        state[_SCRATCH] = scratch
+        self._read_signals(self._awaited, self._awaited)
+        site, _, _, *values = self._log[0].tolist()
+        return [site, *values] if own_memory[:8].any() else None
 
     def _read_signals(self, started: Step | None, stopped_at: Step | None) -> None:
         if self._state[Word.LOGGED] and isinstance(started, Launch):

@@ -51,6 +51,7 @@ class LoadedProgram:
         self._executors: dict[tuple[str, bool, Program, bool], Executor] = {}  # by what a run asks for
         self._exchanges: dict[Host, Exchange] = {}
         self.is_sharded = len(program.chips) > 1
+        self.needs_exchange = self.is_sharded or any(launch.kernel.peers for launch in program.launches)
         self.donated = sorted(program.donated)
         given = (program.arguments[position].storage for position in self.donated)
         self.donated_bytes = sum(aligned(x.nbytes) for x in given if not x.on_host)
@@ -93,7 +94,7 @@ class LoadedProgram:
         been called: by then nothing can refuse the run.
         """
         if options.is_plain and not (
-            self.is_sharded or options.sanitize or profile.open_profiles or observers
+            self.needs_exchange or options.sanitize or profile.open_profiles or observers
         ):
             return [self.executor(options)(arguments[0], options.threads, (), commit)]
         caller = caller_source() if self.eager else UNKNOWN
@@ -116,7 +117,7 @@ class LoadedProgram:
                 for run, own, blank in zip(runs, arguments, counters, strict=True):
                     run.bind([*own, *blank, *extra])
                 watches = [[*self._watch(run, options, caller, stream), *observers] for run in runs]
-                exchange.run(runs, watches, functools.partial(_reduce, options, caller))
+                exchange.run(runs, watches, functools.partial(_reduce, options, caller), options.sanitize)
                 results = [run.results() for run in runs]
                 if probes:
                     tally = self._slowest(tally, runs, list(map(probes.read, counters)))

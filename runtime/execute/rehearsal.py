@@ -19,7 +19,7 @@ from xpujax.runtime.machine.chip import Chip
 from xpujax.runtime.native.host import Host
 from xpujax.runtime.sanitize import instrument, ledger
 from xpujax.runtime.sanitize.instrumentation import aliases, keeps_shadows
-from xpujax.runtime.sanitize.taint import is_oblivious
+from xpujax.runtime.sanitize.taint import decides_anything
 
 # Elements. A rehearsal is one more translation, which a smaller launch's checks would not make up for.
 _WORTH_REHEARSING = 1 << 16
@@ -48,7 +48,7 @@ def _is_worth_rehearsing(launch: Launch) -> bool:
         and kernel.stays_in_bounds
         and not (launch.sites or kernel.library)
         and keeps_shadows(launch)
-        and is_oblivious(kernel)
+        and not decides_anything(kernel, kernel.params)
     )
 
 

@@ -18,7 +18,7 @@ def _barriers(launch: Launch) -> list[isa.Instruction]:
 
 
 def sends_signals(launch: Launch) -> bool:
-    return bool(launch.sites or guarded(launch.kernel).faults or _barriers(launch))
+    return bool(launch.sites or launch.kernel.peers or guarded(launch.kernel).faults or _barriers(launch))
 
 
 def print_signals(launch: Launch, log: Array, count: int, prefix: str = "") -> None:

@@ -375,6 +375,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "not": operator.invert,
     "min": min,
     "max": max,
+    "sign": lambda x: (x > 0) - (x < 0),
 }
 
 
@@ -382,6 +383,9 @@ def _simplify_integer(op: str, dtype: DType, args: tuple[Expr, ...]) -> Expr | N
     if all(x.op == "const" for x in args):
         if op == "convert":
             return const(args[0].raw != 0 if dtype is BOOL else args[0].raw, dtype)
+        if op in ("div", "rem") and args[1].raw > 0:  # they round towards zero
+            magnitude = divmod(abs(args[0].raw), args[1].raw)[op == "rem"]
+            return const(-magnitude if args[0].raw < 0 else magnitude, dtype)
         return const(_FOLDS[op](*[x.raw for x in args]), dtype) if op in _FOLDS else None
     if len(args) == 2:
         for constant, other in (args, args[::-1]):

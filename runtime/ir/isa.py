@@ -18,7 +18,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from xpujax.runtime.errors import VerifyError
 from xpujax.runtime.ir.dtypes import INDEX, Array, DType
-from xpujax.runtime.ir.expr import FALSE, TRUE, ZERO, Expr, const, counter
+from xpujax.runtime.ir.expr import FALSE, TRUE, ZERO, Expr, const, counter, var
 
 # In an index tile, marks an element that the transfer leaves out; a gather reads it as zero.
 SKIP = const(INDEX.limits[0])
@@ -29,6 +29,14 @@ class Space(enum.Enum):
     GLOBAL = "global"  # a kernel's parameter; the memory plan puts it in global memory or in L3
     SHARED = "shared"  # one for each cluster
     LOCAL = "local"  # one for each core, or a matrix unit's own buffer
+
+
+class Pipelined(enum.Enum):
+    """What a transfer is to a TPU's pipeline, whose rules the sanitizers then hold it to."""
+
+    FETCH = "fetch"  # of an input's block
+    WRITE_BACK = "write-back"  # of an output's block, which may not come back
+    OVERWRITE = "overwrite"  # the same over an aliased input: it may, but has to be whole each time
 
 
 class Engine(enum.Enum):
@@ -44,7 +52,7 @@ class Buffer:
     size: int
     reuses: str | None = None  # the buffer, dead by then, whose storage this one takes
     origin: int = field(default=0, repr=False, compare=False)
-    # Two take turns: a transfer into the buffer starts one use ahead, and one out of it is waited for one use
+    # Several take turns: a transfer into the buffer starts a use ahead, and one out of it is waited for a use
     # later. That changes when data moves and never what is computed, so only time and capacity see it.
     copies: int = field(default=1, repr=False)
 
@@ -210,6 +218,7 @@ class Dma(_Tiled):
     is_atomic: bool = field(default=False, repr=False)
     # It moves a block of an output, in or out. What is unwritten at one end stays so at the other.
     keeps_gaps: bool = field(default=False, repr=False)
+    pipelined: Pipelined | None = field(default=None, repr=False)
 
     computed = ()
 
@@ -222,6 +231,63 @@ class Fence(_Control):
     """Waits for this core's transfers: those started with that `tag`, or all."""
 
     tag: Expr | None = None
+    # For an estimate that cannot tell the tag: transfers take turns with several, so the latest goes on.
+    lags: bool = field(default=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Send(_Tiled):
+    """Starts a copy into the `target` of another worker: the matrix unit `unit` of the partition `chip`.
+
+    Its bytes are added to the semaphore `tag` here as they leave, and to `arrival` there as they come.
+    """
+
+    target: Tile
+    source: Tile
+    chip: Expr
+    unit: Expr
+    tag: Expr
+    arrival: Expr
+
+    @property
+    def computed(self) -> tuple[Expr, ...]:
+        return self.chip, self.unit, self.tag, self.arrival
+
+    def _operands(self) -> Sequence[Operand]:
+        return self._reading("source") + self._writing("target")
+
+
+@dataclass(frozen=True)
+class Notify(_Instruction):
+    """Adds `amount` to the semaphore `tag` of a worker, which may be this one."""
+
+    tag: Expr
+    amount: Expr
+    chip: Expr
+    unit: Expr
+
+    @property
+    def computed(self) -> tuple[Expr, ...]:
+        return self.chip, self.unit, self.tag, self.amount
+
+    def _operands(self) -> Sequence[Operand]:
+        return ()
+
+
+@dataclass(frozen=True)
+class Await(_Instruction):
+    """Stops until this worker's semaphore `tag` holds `amount`, takes that, and writes the rest to `left`."""
+
+    tag: Expr
+    amount: Expr
+    left: Tile
+
+    @property
+    def computed(self) -> tuple[Expr, ...]:
+        return self.tag, self.amount
+
+    def _operands(self) -> Sequence[Operand]:
+        return self._writing("left")
 
 
 @dataclass(frozen=True)
@@ -234,6 +300,7 @@ class Discard(_Control):
     """From here on, a local or shared buffer counts as unwritten for this core. It takes no time."""
 
     buffer: Buffer
+    why: str = field(default="", repr=False)  # for a finding, where the user would not expect it
 
 
 @dataclass(frozen=True)
@@ -370,6 +437,7 @@ class Signal(_Instruction):
 
     Prints and checks are both this. A `fatal` one ends the program: at once or, if it is `held` in a
     kernel that runs `in_order`, after the launch, unless one that is held with a higher rank turns up.
+    One that `suspends` stops the worker until the host resumes it.
     """
 
     site: int
@@ -379,6 +447,8 @@ class Signal(_Instruction):
     shape: Extents = ()
     inputs: tuple[Tile, ...] = ()
     held: int = 0
+    suspends: bool = False
+    needs_sanitizers: bool = False  # without them, it is left out
 
     @property
     def extents(self) -> Extents:
@@ -448,10 +518,15 @@ class If(_Control):
         return (self.condition,)
 
 
+Message: TypeAlias = Send | Notify | Await  # between workers, which the host carries
+
 # The set is closed: every match over it ends in `unknown`.
 Instruction: TypeAlias = (
     Dma
     | Fence
+    | Send
+    | Notify
+    | Await
     | Barrier
     | Discard
     | Map
@@ -482,6 +557,13 @@ class LibraryRoutine:
     transcendentals: int = 0
 
 
+class Peers(NamedTuple):
+    """What a kernel with messages knows of the other workers that run it."""
+
+    chips: tuple[int, ...]  # the number of each partition's chip
+    semaphores: tuple[str, ...]  # their names, by tag
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """Launched on `clusters` x `cores` cores, or on `clusters` matrix units (then `cores` is 1).
@@ -502,6 +584,7 @@ class Kernel:
     # What the checks that were added to it mean. Their sites are -1, -2 and so on.
     faults: tuple[Any, ...] = field(default=(), repr=False)
     library: LibraryRoutine | None = field(default=None, repr=False)  # it stands in for an empty body
+    peers: Peers | None = None  # if it has messages
 
     @cached_property
     def written(self) -> frozenset[Buffer]:
@@ -530,6 +613,14 @@ def cluster_id(clusters: int) -> Expr:
 
 def core_id(cores: int) -> Expr:
     return counter("core", cores)
+
+
+def chip_id(partitions: int) -> Expr:
+    return counter("chip", partitions)
+
+
+# A kernel that keeps to a TPU's rules counts the steps of its grid in this register, from 1.
+GRID_STEP = var("grid.step")
 
 
 def map_blocks(step: Instruction, change: Callable[[Block], Sequence[Instruction]]) -> Instruction:

@@ -66,6 +66,14 @@ def _instruction(step: isa.Instruction) -> Iterator[str]:
             yield f"dma{'.atomic' * step.is_atomic}{'.wait' * step.wait} {_shape(step.shape)} {copy}{tag}"
         case isa.Fence():
             yield "fence" if step.tag is None else f"fence {inline_text([step.tag])}"
+        case isa.Send():
+            copy = f"{tile_text(step.target)} <- {tile_text(step.source)}"
+            tags = inline_text([step.tag, step.arrival])
+            yield f"send {_shape(step.shape)} {copy} {_to_peer(step)} tagged {tags}"
+        case isa.Notify():
+            yield f"notify {inline_text([step.tag])} by {inline_text([step.amount])} {_to_peer(step)}"
+        case isa.Await():
+            yield f"{tile_text(step.left)} = await {inline_text([step.tag])} for {inline_text([step.amount])}"
         case isa.Barrier():
             yield "barrier"
         case isa.Discard():
@@ -117,6 +125,10 @@ def _instruction(step: isa.Instruction) -> Iterator[str]:
         if position and block:
             yield "else:"
         yield from _block(block)
+
+
+def _to_peer(step: isa.Send | isa.Notify) -> str:
+    return f"on chip {inline_text([step.chip])}, unit {inline_text([step.unit])}"
 
 
 def _resume(condition: Expr) -> str:

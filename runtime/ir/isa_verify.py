@@ -25,7 +25,8 @@ class _Form(NamedTuple):
 LEGAL_FORMS: dict[type[isa.Instruction], _Form] = {
     isa.Dma: _Form(tuple(Space), takes_indices=True),
     isa.Barrier: _Form(engine=isa.Engine.CLUSTER),
-    isa.Mma: _Form(engine=isa.Engine.MATRIX),
+    isa.Send: _Form((Space.LOCAL, Space.GLOBAL), engine=isa.Engine.MATRIX),
+    **dict.fromkeys((isa.Mma, isa.Notify, isa.Await), _Form(engine=isa.Engine.MATRIX)),
     **dict.fromkeys((isa.Load, isa.Store), _Form((Space.LOCAL, Space.SHARED))),
     **dict.fromkeys((isa.Map, isa.Reduce, isa.Scan, isa.Signal, isa.Assign, isa.Fence), _Form()),
     **dict.fromkeys((isa.For, isa.Spread, isa.While, isa.If, isa.Discard), _Form()),
@@ -68,7 +69,7 @@ class _Verifier:
         self.kernel, self.chip = kernel, chip
         self.buffers = {buffer.name: buffer for buffer in kernel.params + kernel.buffers}
         self.on_matrix = kernel.engine is isa.Engine.MATRIX
-        self.defined = {"core", "cluster"}
+        self.defined = {"core", "cluster", "chip"}
 
     def run(self) -> None:
         kernel, chip = self.kernel, self.chip
@@ -146,6 +147,10 @@ class _Verifier:
                 is_legal = self.on_matrix or len(spaces) == 2 or Space.LOCAL in spaces
                 require(is_legal, "a DMA stays in one far memory")
                 require(step.wait or not step.is_atomic, "an atomic DMA does not wait")
+                self.tag(step.tag)
+            case isa.Send() | isa.Notify() | isa.Await():
+                require(self.kernel.peers is not None, "a kernel with messages does not know its peers")
+                self.exprs(step.computed)
                 self.tag(step.tag)
             case isa.Map() | isa.Store():
                 self.exprs(step.computed, inputs)

@@ -22,6 +22,8 @@ _MERGED = re.compile(r"^.*;(?=p?jit\()")
 _MERGED_IN_CALL = re.compile(r"/(?:transpose|reshape|broadcast_in_dim);.*")
 _BREAK = "\0"
 
+INTERPRETED = "pallas_interpreter"  # the scope of the ops that stand for a kernel with `interpret=True`
+
 
 class Phase(enum.StrEnum):
     NONE = ""  # not under differentiation, as an optimiser is not

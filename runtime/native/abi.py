@@ -16,10 +16,12 @@ class Run(enum.IntEnum):
     THREADS = 7
     VISITS = 8  # for each record of the plan: how often it was reached, then its loop counter
     HELD = 9  # the rank of the fault that waits for its launch to end, if any
-    CALLER = 10  # the driver's own from here on
-    PYTHON_STATE = 11
-    POLLED_AT = 12
-    WORDS = 13
+    CHIP = 10  # the partition
+    UNIT = 11  # the matrix unit that is being resumed, in a kernel with messages
+    CALLER = 12  # the driver's own from here on
+    PYTHON_STATE = 13
+    POLLED_AT = 14
+    WORDS = 15
 
 
 class Stop(enum.IntEnum):

@@ -93,6 +93,12 @@ class CommandList:
                 case Launch() if step.kernel.library:
                     self._add(step, Opcode.PAUSE)
                     self._next_operands += 16 * len(step.operands)
+                case Launch() if step.kernel.peers:  # Python resumes each unit by the last of these
+                    self._add(step, Opcode.PAUSE)
+                    past = self._add(None, Opcode.JUMP)
+                    self._add(None, Opcode.LAUNCH, self.kernels[step.kernel].address, self._next_operands, 1)
+                    self._land(past)
+                    self._next_operands += 16 * len(step.operands)
                 case Launch():
                     native, clusters = self.kernels[step.kernel], step.kernel.clusters
                     shared = clusters > 1 and native.work >= WORTH_SHARING

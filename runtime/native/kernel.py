@@ -2,17 +2,19 @@
 
 Without barriers, a core is an iteration of a loop, and all cores reuse one local memory. With them,
 each core is a state machine with memory of its own, which runs to its next barrier in each round.
+A matrix unit with messages is such a machine too. Each call runs it up to its next request to the host.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from xpujax.runtime.errors import unknown
+from xpujax.runtime.errors import VerifyError, unknown
 from xpujax.runtime.ir import isa
 from xpujax.runtime.ir.expr import Expr
 from xpujax.runtime.ir.isa import Buffer, Space
@@ -44,6 +46,20 @@ def translate(kernel: isa.Kernel, host: Host) -> Translation:
     return _Translator(guarded(kernel), rewritten_body(kernel, host), host).run()
 
 
+def local_offsets(kernel: isa.Kernel) -> tuple[dict[str, int], int]:
+    """Where a unit with messages keeps each buffer in its memory, and where they end.
+
+    The first word is the number of the request that it has stopped at, or 0.
+    """
+    own = [buffer for buffer in kernel.buffers if not buffer.reuses]
+    *starts, end = itertools.accumulate((aligned(buffer.nbytes) for buffer in own), initial=aligned(8))
+    return {buffer.name: start for buffer, start in zip(own, starts, strict=True)}, end
+
+
+def _stops(step: isa.Instruction) -> bool:
+    return isinstance(step, isa.Barrier) or (isinstance(step, isa.Signal) and step.suspends)
+
+
 class _Translator:
     def __init__(self, kernel: isa.Kernel, body: isa.Block, host: Host) -> None:
         self.host, self.body = host, body
@@ -51,10 +67,14 @@ class _Translator:
         self.f = Function(ENTRY, run="ptr", operands="ptr", cluster="i64", scratch="ptr")
         self.state, self.operands, self.cluster, self.scratch = self.f.params.values()
         self.steps = list(isa.walk(self.body))
-        self.barriers = [self.f.new_label() for step in self.steps if isinstance(step, isa.Barrier)]
-        self.barriers_written = 0
-        self.reached = self.f.slot("i64")  # the barrier at which the core's turn ended
-        self.holds = kernel.in_order and any(isinstance(x, isa.Signal) and x.held for x in self.steps)
+        self.stops = [self.f.new_label() for step in self.steps if _stops(step)]  # barriers, or requests
+        self.stops_written = 0
+        self.reached = self.f.slot("i64")  # the stop at which the core's turn ended
+        self.holds = (
+            kernel.in_order
+            and not kernel.peers
+            and any(isinstance(x, isa.Signal) and x.held for x in self.steps)
+        )
         self.exit, self.suspend = self.f.new_label(), self.f.new_label()
         self.addresses: dict[str, Value] = {}
         self.slots: dict[str, Value] = {}
@@ -70,7 +90,9 @@ class _Translator:
             base = f.item(bases, f.item(self.operands, 2 * position), "ptr")
             self.addresses[param.name] = f.offset(base, "i8", f.item(self.operands, 2 * position + 1))
         self._lay_out(Space.SHARED)
-        if self.barriers:
+        if self.kernel.peers:
+            self._run_to_next_request()
+        elif self.stops:
             self._run_in_rounds()
         else:
             self._lay_out(Space.LOCAL)
@@ -105,7 +127,7 @@ class _Translator:
         return self.addresses[buffer.storage]
 
     def _slot(self, name: str, element: str = "i64") -> Value:
-        if not self.barriers:
+        if not self.stops:
             return self.slots.get(name) or self.slots.setdefault(name, self.f.slot(element))
         word = self.slots.setdefault(name, i64(len(self.slots)))
         return self.f.offset(self.frame, "i64", word)
@@ -120,18 +142,40 @@ class _Translator:
         name = variable.name
         if name in ("core", "cluster"):
             return self.core if name == "core" else self.cluster
+        if name == "chip":
+            return self.f.item(self.state, Run.CHIP)
         return self._get(name, register_type(variable.dtype))
 
     # Control flow
 
+    def _frame_bytes(self) -> int:
+        return aligned(8 * sum(3 + len(getattr(step, "counters", ())) for step in self.steps))
+
+    def _resume(self, stop: Value) -> None:
+        """Runs from that stop, or for 0 from the start, up to the next, whose number is left in `reached`."""
+        f, start = self.f, self.f.new_label()
+        cases = " ".join(f"i64 {n + 1}, label %{label}" for n, label in enumerate(self.stops))
+        f.do(f"switch {stop}, label %{start} [{cases}]")
+        f.place(start)
+        self.block(self.body)
+        f.store(i64(0), self.reached)
+        f.jump(self.suspend, self.suspend)
+
+    def _run_to_next_request(self) -> None:
+        f = self.f
+        offsets, self.scratch_bytes = local_offsets(self.kernel)
+        self.addresses |= {name: f.offset(self.scratch, "i8", offset) for name, offset in offsets.items()}
+        self.frame, self.cluster = self.workspace(self._frame_bytes()), f.item(self.state, Run.UNIT)
+        self._resume(f.load(self.scratch, "i64"))
+        f.store(f.load(self.reached, "i64"), self.scratch)
+
     def _run_in_rounds(self) -> None:
-        f, cores = self.f, i64(self.kernel.cores)
-        frame_bytes = aligned(8 * sum(3 + len(getattr(step, "counters", ())) for step in self.steps))
+        f, cores, frame_bytes = self.f, i64(self.kernel.cores), self._frame_bytes()
         local = [b for b in self.kernel.buffers if b.space is Space.LOCAL and not b.reuses]
         core_bytes = frame_bytes + sum(aligned(buffer.nbytes) for buffer in local)
         memories = self.workspace(core_bytes * self.kernel.cores)
         waiting_at, first_reached = f.slot("i64", initial=i64(0)), f.slot("i64")
-        round_, start = f.new_label(), f.new_label()
+        round_ = f.new_label()
         f.jump(round_, round_)
         with f.loop(cores) as self.core:
             self.frame = f.offset(memories, "i8", f.mul(self.core, core_bytes))
@@ -139,12 +183,7 @@ class _Translator:
             for buffer in local:
                 self.addresses[buffer.name] = f.offset(self.frame, "i8", offset)
                 offset += aligned(buffer.nbytes)
-            cases = " ".join(f"i64 {n + 1}, label %{label}" for n, label in enumerate(self.barriers))
-            f.do(f"switch {f.load(waiting_at, 'i64')}, label %{start} [{cases}]")
-            f.place(start)
-            self.block(self.body)
-            f.store(i64(0), self.reached)
-            f.jump(self.suspend, self.suspend)
+            self._resume(f.load(waiting_at, "i64"))
             mine = f.load(self.reached, "i64")
             with f.when(f.compare("eq", self.core, 0)):
                 f.store(mine, first_reached)
@@ -158,10 +197,10 @@ class _Translator:
         f.store(first := f.load(first_reached, "i64"), waiting_at)
         f.leave_unless(f.compare("eq", first, 0), round_)
 
-    def _barrier(self) -> None:
-        self.barriers_written += 1
-        self.f.store(i64(self.barriers_written), self.reached)
-        self.f.jump(self.suspend, self.barriers[self.barriers_written - 1])
+    def _end_turn(self) -> None:
+        self.stops_written += 1
+        self.f.store(i64(self.stops_written), self.reached)
+        self.f.jump(self.suspend, self.stops[self.stops_written - 1])
 
     def _poll(self, work: int) -> None:
         f = self.f
@@ -326,10 +365,15 @@ class _Translator:
                 Nest(self, (), [step.target]).store(step.target, scalars(self, [step.value])[0])
             case isa.Assign():
                 self._set(step.register.name, scalars(self, [step.value])[0])
+            case isa.Signal(suspends=True):
+                self._record(i64(0), step.site, scalars(self, step.values))
+                self._end_turn()
+            case isa.Send() | isa.Notify() | isa.Await():
+                raise VerifyError("a message was not turned into a request")
             case isa.Signal():
                 self._signal(step)
             case isa.Barrier():
-                self._barrier()
+                self._end_turn()
             case isa.Spread():
                 self._spread(step)
             case isa.For():

@@ -37,7 +37,8 @@ _bodies: weakref.WeakKeyDictionary[Kernel, dict[Host, Block]] = weakref.WeakKeyD
 def _stages(kernel: Kernel, host: Host) -> Iterator[tuple[str, Kernel]]:
     kernel = guarded(kernel)
     for name, rewrite in _OF_KERNELS.items():
-        if name not in host.disabled_rewrites:
+        # Messages read and write a kernel's buffers where no instruction shows it.
+        if name not in host.disabled_rewrites and not (kernel.peers and name != "host-reshaping"):
             kernel = dataclasses.replace(kernel, body=rewrite(kernel))
             yield name, kernel
 

@@ -14,6 +14,7 @@ from xpujax.runtime.cost.estimate import (
     seconds_by_origin,
     step_seconds,
 )
+from xpujax.runtime.ir.isa import Space
 from xpujax.runtime.ir.program import Action, HostStep, Launch, Program, Wait
 from xpujax.runtime.ir.source import Source, is_library
 from xpujax.runtime.machine.chip import Chip
@@ -51,6 +52,14 @@ class StepReport:
 
 
 @dataclass(frozen=True)
+class ScratchpadBuffer:
+    name: str
+    memory: str
+    bytes: int  # of each copy
+    copies: int
+
+
+@dataclass(frozen=True)
 class KernelReport(StepReport):
     engine: str
     workers: int
@@ -64,6 +73,8 @@ class KernelReport(StepReport):
     flops: int
     matrix_flops: int
     vector_ops: int
+    scratchpad_bytes: int  # of each core's local memory, or of each unit's buffer
+    buffers: list[ScratchpadBuffer]  # if the kernel was written by hand
     matrix_seconds: float = internal()  # for `matrix_flops`, at the whole chip's rate
 
     @property
@@ -137,6 +148,12 @@ def kernel_report(
         flops=cost.matrix_flops + cost.vector_flops,
         matrix_flops=cost.matrix_flops,
         vector_ops=cost.vector_ops,
+        scratchpad_bytes=kernel.footprint(Space.LOCAL),
+        buffers=[
+            ScratchpadBuffer(x.name, x.space.value, x.nbytes, x.copies)
+            for x in (() if kernel.stays_in_bounds else kernel.buffers)
+            if not x.reuses
+        ],
         matrix_seconds=cost.matrix_seconds,
     )
 

@@ -253,6 +253,9 @@ def _hand_written(report: Report, rows: int | None) -> Iterator[str]:
         yield f"Inside {kernel.name}, for one launch of {format_seconds(kernel.seconds / kernel.launches)}:"
         yield f"  limits: {amounts(kernel.limits)}"
         yield f"  waiting: {amounts(kernel.waiting) or 'none'}"
+        held = (x for x in sorted(kernel.buffers, key=lambda x: -x.bytes * x.copies)[:rows] if x.bytes)
+        sizes = (f"{x.name} {f'{x.copies} x ' * (x.copies > 1)}{format_bytes(x.bytes)}" for x in held)
+        yield f"  scratchpad: {format_bytes(kernel.scratchpad_bytes)} ({', '.join(sizes)})"
         slowest = sorted(kernel.lines, key=lambda line: -kernel.lines[line])[: rows and 2 * rows]
         table = [
             [

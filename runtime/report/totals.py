@@ -18,6 +18,7 @@ from xpujax.runtime.cost.estimate import (
 )
 from xpujax.runtime.cost.sensitivity import seconds_resting_on, timed_figures
 from xpujax.runtime.cost.trips import Choices, Trips, assumed_trips, frequencies, is_at
+from xpujax.runtime.ir.name_stack import INTERPRETED
 from xpujax.runtime.ir.outcomes import merged, miss_texts
 from xpujax.runtime.ir.program import Branch, HostStep, Launch, Loop, Program, Role, Step, Wait, walk
 from xpujax.runtime.ir.source import UNKNOWN, Source
@@ -339,6 +340,15 @@ class _Runs:
     def warnings(self) -> Iterator[str]:
         for source, text in replicated_arrays(self.program):
             yield f"{self.tallies[0].where(source)}: {text}"
+        sources = (
+            x for launch in self.program.launches for x in launch.sources if INTERPRETED in x.name_stack
+        )
+        by_depth = sorted(sources, key=lambda x: -len(x.frames))  # the call's own line has the shortest stack
+        for source in {x.name_stack.partition(INTERPRETED)[0]: x for x in by_depth}.values():
+            yield (
+                f"{self.tallies[0].where(source)}: a Pallas call has interpret=True, so its "
+                'time and its arithmetic are the interpreter\'s; present_as="tpu" compiles it as a kernel'
+            )
 
 
 def _summed(counted: Sequence[Sequence[int] | None]) -> list[int] | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xpujax.runtime.ir import isa
+from xpujax.runtime.ir.dtypes import INDEX
 from xpujax.runtime.ir.expr import FALSE, TRUE, ZERO, Expr, arg, lane, minimum, terms, weighted_sum
 from xpujax.runtime.ir.isa import Buffer, Extents, Instruction, Tile
 from xpujax.runtime.sanitize.reports import Explain
@@ -121,14 +122,15 @@ def controls(step: Instruction) -> list[Expr]:
     touching = (x for operand in step.operands for x in (operand.tile.offset, operand.read_if))
     indexing = (operand.tile.index.offset for operand in step.operands if operand.tile.index)
     tags = [step.tag] if isinstance(step, isa.Dma | isa.Fence) and step.tag is not None else []
-    return [*step.controls, *step.extents, *indexing, *touching, *tags]
+    addresses = step.computed if isinstance(step, isa.Message) else ()
+    return [*step.controls, *step.extents, *indexing, *touching, *tags, *addresses]
 
 
 class Checks:
     """Writes a kernel's checks, and keeps what each one means."""
 
     def __init__(self) -> None:
-        self.faults: list[Explain] = []
+        self.faults: list[Explain | object] = []
 
     def signal(
         self,
@@ -144,6 +146,10 @@ class Checks:
         self.faults.append(explain)
         tiles = inputs.tiles if inputs else ()
         return [isa.Signal(-len(self.faults), tuple(values), condition, True, shape, tiles, held)]
+
+    def request(self, meaning: object, values: Sequence[Expr]) -> Instruction:
+        self.faults.append(meaning)
+        return isa.Signal(-len(self.faults), tuple(x.to(INDEX) for x in values), suspends=True)
 
 
 def fill(buffer: Buffer, value: Expr) -> Instruction:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ from xpujax.runtime.ir.walk import substitute_all
 from xpujax.runtime.sanitize.accesses import Access, Checks, Inputs, accesses, fill, highest
 from xpujax.runtime.sanitize.coverage import maybe_unwritten
 from xpujax.runtime.sanitize.reports import Scene
+from xpujax.runtime.sanitize.requests import requested
 
 
 @functools.lru_cache(256)
@@ -25,7 +27,9 @@ def guarded(kernel: Kernel) -> Kernel:
     bounds = Bounds(kernel, checks)
 
     def guard(block: Block) -> Block:
-        return tuple(new for step in block for new in bounds.around(step, [isa.map_blocks(step, guard)]))
+        kept = (step for step in block if not (isinstance(step, isa.Signal) and step.needs_sanitizers))
+        made = (bounds.around(step, [requested(isa.map_blocks(step, guard), checks)]) for step in kept)
+        return tuple(itertools.chain.from_iterable(made))
 
     body = (*scrub(kernel, maybe_unwritten(kernel)), *guard(kernel.body))
     return dataclasses.replace(kernel, body=body, stays_in_bounds=True, faults=tuple(checks.faults))

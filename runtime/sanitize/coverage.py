@@ -78,7 +78,7 @@ class _Prover:
             elif isinstance(step, isa.Discard):
                 written[step.buffer] = ()
             for access in accesses(step):
-                if access.buffer.space is Space.GLOBAL:
+                if access.buffer.space is Space.GLOBAL or (access.writes and isinstance(step, isa.Send)):
                     continue
                 known = written.get(access.buffer, ())
                 if access.writes:

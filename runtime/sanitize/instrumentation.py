@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from xpujax.runtime.ir import isa
 from xpujax.runtime.ir.dtypes import INDEX, Array
-from xpujax.runtime.ir.isa import Block, Instruction, Kernel
+from xpujax.runtime.ir.expr import ZERO, Expr, const
+from xpujax.runtime.ir.isa import Block, Buffer, Instruction, Kernel, Tile
 from xpujax.runtime.ir.program import (
     Launch,
     Program,
@@ -21,11 +22,13 @@ from xpujax.runtime.ir.program import (
     map_children,
 )
 from xpujax.runtime.ir.source import UNKNOWN
-from xpujax.runtime.sanitize.accesses import Checks, accesses
+from xpujax.runtime.sanitize.accesses import Checks, Inputs, accesses
 from xpujax.runtime.sanitize.bounds import Bounds, scrub
 from xpujax.runtime.sanitize.coverage import maybe_unwritten
 from xpujax.runtime.sanitize.overlaps import Overlaps
+from xpujax.runtime.sanitize.pipelines import PipelineRules
 from xpujax.runtime.sanitize.races import Races
+from xpujax.runtime.sanitize.requests import Reporting, received, requested
 from xpujax.runtime.sanitize.shadow_memory import LEDGER, ShadowLayout, borrowed
 from xpujax.runtime.sanitize.taint import Taint
 from xpujax.runtime.sanitize.transfers import InFlight
@@ -80,6 +83,43 @@ def aliases(launch: Launch) -> tuple[int, ...]:
     return tuple(last[tensor.storage] for tensor in launch.operands)
 
 
+class _Order:
+    """The checks that accesses are ordered: after transfers by fences, and between cores by barriers."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        checks: Checks,
+        layout: ShadowLayout,
+        homes: Mapping[Buffer, Buffer],
+        fills: Sequence[Buffer],
+    ) -> None:
+        self.transfers = InFlight(kernel, checks, layout, homes)
+        self.races = Races(kernel, checks, layout, homes, fills)
+        self.fills, self.is_blank, self.before = self.races.fills, self.races.is_blank, self.transfers.note
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return self.transfers.buffers + self.races.atomics.buffers
+
+    def prologue(self) -> list[Instruction]:
+        return self.races.prologue() + self.transfers.prologue() + self.races.atomics.prologue()
+
+    def epilogue(self) -> list[Instruction]:
+        return self.transfers.epilogue() + self.races.epilogue()
+
+    def barrier(self, step: isa.Barrier) -> list[Instruction]:
+        atomics, new_round = self.races.atomics, self.races.new_round() + self.transfers.new_round()
+        return [*atomics.before_barrier(), step, *new_round, *atomics.after_barrier()]
+
+    def fence(self, step: isa.Fence) -> list[Instruction]:
+        return self.transfers.fence(step) + self.races.atomics.fence(step)
+
+    def note(self, step: Instruction, is_gap: Callable[[Inputs], Expr] | None) -> list[Instruction]:
+        notes = [note for access in accesses(step) for note in self.races.note(access, is_gap)]
+        return notes + self.races.atomics.after(step)
+
+
 @functools.lru_cache(2048)
 def _instrument(
     kernel: Kernel, places: tuple[int, ...], fills: tuple[int, ...], for_any_data: bool
@@ -91,38 +131,53 @@ def _instrument(
     checks, layout = Checks(), ShadowLayout()
     bounds = Bounds(kernel, checks, of_views=True)
     overlaps = Overlaps(kernel, checks)
-    transfers = InFlight(kernel, checks, layout, homes)
-    races = Races(kernel, checks, layout, homes, [kernel.params[k] for k in fills if kernel.params[k].size])
-    unwritten = maybe_unwritten(kernel) | (kernel.read & set(races.fills))
-    taint = Taint(kernel, checks, unwritten, races.is_blank, for_any_data)
+    outputs = [kernel.params[k] for k in fills if kernel.params[k].size]
+    order = (
+        Reporting(kernel, checks, outputs) if kernel.peers else _Order(kernel, checks, layout, homes, outputs)
+    )
+    pipeline = PipelineRules(kernel, checks, layout)
+    unwritten = (maybe_unwritten(kernel) - received(kernel)) | (kernel.read & set(order.fills))
+    taint = Taint(kernel, checks, unwritten, order.is_blank, for_any_data)
 
     def checked(step: Instruction) -> list[Instruction]:
         before = taint.check_controls(step)
         match step:
             case isa.Barrier():
-                return [step, *races.new_round(), *transfers.new_round()]
+                return order.barrier(step)
             case isa.Fence():
-                return [*before, step, *transfers.fence(step)]
+                return [*before, step, *order.fence(step)]
             case isa.While():
                 return [*before, isa.While(step.condition, (*each(step.body), *before))]
             case isa.For() | isa.If() | isa.Spread():
                 return [*before, isa.map_blocks(step, each)]
         # The shadows share the data's offsets, so they are touched only once these are in bounds.
-        shadows = overlaps.check(step) + transfers.note(step) + taint.follow(step)
-        own, keeps_gaps = accesses(step), isinstance(step, isa.Dma) and step.keeps_gaps
-        is_gap = functools.partial(taint.is_gap, own[0]) if keeps_gaps else None
-        shadows += [note for access in own for note in races.note(access, is_gap)]
-        return before + bounds.around(step, [*shadows, step], taint.check_indices(step))
+        keeps_gaps = isinstance(step, isa.Dma) and step.keeps_gaps
+        is_gap = functools.partial(taint.is_gap, accesses(step)[0]) if keeps_gaps else None
+        shadows = overlaps.check(step) + pipeline.check(step) + order.before(step) + taint.follow(step)
+        shadows += [*order.note(step, is_gap), requested(step, checks)]
+        return before + bounds.around(step, shadows, taint.check_indices(step))
 
     def each(block: Block) -> Block:
         return tuple(new for step in block for new in checked(step))
 
-    prologue = scrub(kernel, unwritten) + taint.prologue() + races.prologue() + transfers.prologue()
-    body = (*prologue, *each(kernel.body), *transfers.epilogue(), *races.epilogue())
+    prologue = scrub(kernel, unwritten) + taint.prologue() + order.prologue() + pipeline.prologue()
+    body = (*prologue, *each(kernel.body), *order.epilogue())
+    if layout.private:
+        clear = tuple(
+            isa.Map((const(n),), (), (Tile(LEDGER, at, (1,)),), (ZERO,)) for at, n in layout.private
+        )
+        worker = isa.cluster_id(kernel.clusters) * kernel.cores + isa.core_id(kernel.cores)
+        body = (isa.If(worker.eq(0), clear), *body, isa.If(worker.eq(worker.hi), clear))
     return dataclasses.replace(
         kernel,
         params=kernel.params + (LEDGER,) * bool(layout.size),
-        buffers=(*kernel.buffers, *taint.buffers, *transfers.buffers, *overlaps.writers.values()),
+        buffers=(
+            *kernel.buffers,
+            *taint.buffers,
+            *order.buffers,
+            *pipeline.buffers,
+            *overlaps.writers.values(),
+        ),
         body=body,
         stays_in_bounds=True,
         in_order=kernel.in_order or bool(layout.size),

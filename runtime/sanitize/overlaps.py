@@ -31,7 +31,7 @@ class Overlaps:
         self.writers: dict[Buffer, Buffer] = {}  # for each element, the position that writes it, from 1
 
     def check(self, step: Instruction) -> list[Instruction]:
-        own = accesses(step) if self.is_needed and not isinstance(step, isa.Mma) else []
+        own = accesses(step) if self.is_needed and not isinstance(step, isa.Mma | isa.Send) else []
         pairs = itertools.product((x for x in own if not x.writes), (x for x in own if x.writes))
         return [new for pair in pairs if _may_overlap(*pair) for new in self._compare(*pair)]
 

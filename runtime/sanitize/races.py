@@ -3,7 +3,7 @@
 The host runs a launch cluster by cluster, each in rounds from barrier to barrier, and each round core by
 core. Stamps rise in that order, so those that nothing orders before the running core form two ranges:
 the launch's earlier clusters, and this round's earlier cores. Where a kernel is one `Spread`, which
-core takes a trip is an accident, so each trip counts as a core.
+core takes a trip is an accident, so each trip counts as a core. `atomics` can order two of those ranges.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from xpujax.runtime.ir import isa
-from xpujax.runtime.ir.expr import FALSE, Expr, lane, select, var, weighted_sum
+from xpujax.runtime.ir.expr import FALSE, Expr, lane, maximum, select, var, weighted_sum
 from xpujax.runtime.ir.isa import Buffer, Instruction, Kernel, Space, Tile
 from xpujax.runtime.ir.walk import find
 from xpujax.runtime.sanitize import taint
@@ -29,6 +29,7 @@ from xpujax.runtime.sanitize.accesses import (
     on_first_core,
     whole,
 )
+from xpujax.runtime.sanitize.atomics import AtomicOrder
 from xpujax.runtime.sanitize.partition import is_private, is_published, written_once
 from xpujax.runtime.sanitize.reports import Scene
 from xpujax.runtime.sanitize.shadow_memory import LEDGER, Clock, ShadowLayout
@@ -75,7 +76,8 @@ class Races:
         self.numbers = {access: number for number, access in enumerate(self.accesses)}
         self.kinds = {(homes[access.buffer], _kind(access)) for access in self.accesses}
         self.per_core = max(len(self.accesses), 1)
-        self.grid = self._independent_trips()
+        self.atomics = AtomicOrder(kernel, layout)
+        self.grid = () if self.atomics.is_needed else self._independent_trips()
         places = self.grid or (self.cluster, self.core)
         self.extents = [place.hi + 1 for place in places]
         self.per_round = self.per_core * math.prod(self.extents)
@@ -125,10 +127,15 @@ class Races:
         advance = on_first_core(isa.Load(_ROUND, clock), isa.Store(clock, _ROUND + self.per_round))
         return [advance, isa.Load(_ROUND, clock), isa.Assign(_ROUND, _ROUND - self.per_round + 1)]
 
+    def _size(self, home: Buffer) -> int:
+        return max(each.size for each in self.homes if self.homes[each] == home)
+
     def _start(self, buffer: Buffer, kind: _Kind) -> Expr:
-        home = self.homes[buffer]
-        size = max(each.size for each in self.homes if self.homes[each] == home)
-        return self.layout.region(("stamps", home, kind), size)
+        return self.layout.region(("stamps", self.homes[buffer], kind), self._size(self.homes[buffer]))
+
+    def _times(self, access: Access, kind: _Kind) -> Tile:
+        home = self.homes[access.buffer]
+        return self.atomics.times_of(access, (home, kind), self._size(home))
 
     def _is_concurrent(self, stamp: Expr, space: Space) -> Expr:
         if space is Space.GLOBAL and not self.has_rounds:
@@ -143,26 +150,31 @@ class Races:
         """An output that is read back keeps its old stamps where a write leaves gaps."""
         if access not in self.numbers:
             return []
-        space, shape, steps = access.buffer.space, access.distinct, []
+        space, shape, steps = access.buffer.space, access.distinct, list[Instruction]()
         home, kind = self.homes[access.buffer], _kind(access)
         for clashing in (x for x in _Kind if (home, x) in self.kinds and (x is not kind or x is _Kind.WRITE)):
             inputs = Inputs()
             other = inputs(access.over(LEDGER, self._start(access.buffer, clashing)))
             values = [access.position(inputs), other - _LAUNCH, self.worker]
             collides = self._is_concurrent(other, space)
+            if self.atomics.is_needed:
+                worker = maximum(other - _LAUNCH, 0) % self.per_round // self.per_core
+                time = inputs(self._times(access, clashing))
+                look_up, is_ordered = self.atomics.has_seen(access, worker, time, inputs)
+                steps, collides = steps + look_up, collides & ~is_ordered
             steps += self.checks.signal(
                 lambda *seen: self._explain(access, *seen), collides, values, shape, inputs, RANK
             )
-        own, stamp = (
-            access.over(LEDGER, self._start(access.buffer, kind)),
-            self.mine + self.numbers[access],
-        )
-        inputs = Inputs()
+        own, inputs, stays = access.over(LEDGER, self._start(access.buffer, kind)), Inputs(), FALSE
         if kind is not _Kind.WRITE:  # of several, the first stays: this core may yet write
-            stamp = select(self._is_concurrent(inputs(own), space), inputs(own), stamp)
+            stays = self._is_concurrent(inputs(own), space)
         elif is_gap and space is Space.GLOBAL and access.buffer in self.kernel.read:
-            stamp = select(is_gap(inputs), inputs(own), stamp)
-        return [*steps, isa.Map(shape, inputs.tiles, (own,), (stamp,))]
+            stays = is_gap(inputs)
+        notes = {own: self.mine + self.numbers[access]}
+        if self.atomics.is_needed:
+            notes[self._times(access, kind)] = self.atomics.time_of(access)
+        values = [new if stays is FALSE else select(stays, inputs(old), new) for old, new in notes.items()]
+        return [*steps, isa.Map(shape, inputs.tiles, tuple(notes), tuple(values))]
 
     def epilogue(self) -> list[Instruction]:
         signals = []

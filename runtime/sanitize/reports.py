@@ -6,7 +6,7 @@ import linecache
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from xpujax.runtime.ir.isa import Buffer, Engine, Space
+from xpujax.runtime.ir.isa import Buffer, Engine, Kernel, Space
 from xpujax.runtime.ir.program import Launch
 from xpujax.runtime.ir.source import Frame, Source, is_library
 
@@ -15,6 +15,14 @@ _MOST_CALLERS = 8
 
 def worker(engine: Engine, cluster: int, core: int) -> str:
     return f"matrix unit {cluster}" if engine is Engine.MATRIX else f"cluster {cluster}, core {core}"
+
+
+def peer(kernel: Kernel, number: int, whole_chip: bool = False) -> str:
+    """A worker of a kernel with messages, by its number among all of them."""
+    assert kernel.peers
+    partition, unit = divmod(number, kernel.clusters)
+    chip = f"chip {kernel.peers.chips[partition]}"
+    return chip if whole_chip or kernel.clusters == 1 else f"{chip}, core {unit}"
 
 
 def _code(frame: Frame | None) -> list[str]:

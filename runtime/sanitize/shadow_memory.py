@@ -1,7 +1,8 @@
 """The ledger: the shadow memory in which checks record who touched each element, and when.
 
 Every note comes from a clock that only goes forward, so what earlier launches left behind is simply
-out of date, and the ledger is never cleared. Kernels that use it run their clusters in order.
+out of date, and the ledger is never cleared, but for regions with notes of other kinds. Kernels that use it
+run their clusters in order.
 """
 
 from __future__ import annotations
@@ -35,6 +36,11 @@ class ShadowLayout:
     def __init__(self) -> None:
         self._starts: dict[Hashable, int] = {}
         self._end = 8  # past the words, on a cache line
+        self.private: list[tuple[Expr, int]] = []  # the regions that a launch begins and ends by clearing
+
+    def private_region(self, size: int) -> Expr:
+        self.private.append((self.region(object(), size), size))
+        return self.private[-1][0]
 
     def region(self, key: Hashable, size: int) -> Expr:
         if key not in self._starts:

@@ -45,12 +45,12 @@ def _reached(kernel: Kernel, seeds: Iterable[Buffer]) -> set[Buffer | Expr]:
     return reached
 
 
-def is_oblivious(kernel: Kernel) -> bool:
-    """Whether it takes the same path and touches the same elements, whatever its operands hold."""
-    from_data, steps = _reached(kernel, kernel.params), list(isa.walk(kernel.body))
+def decides_anything(kernel: Kernel, buffers: Iterable[Buffer]) -> bool:
+    """Whether the kernel's path, or the elements that it touches, can depend on what these hold."""
+    from_data, steps = _reached(kernel, buffers), list(isa.walk(kernel.body))
     deciding = find((x for step in steps for x in controls(step)), "var")
     indices = [tile.index.buffer for step in steps for tile in step.tiles if tile.index]
-    return from_data.isdisjoint([*deciding, *indices])
+    return not from_data.isdisjoint([*deciding, *indices])
 
 
 class Taint:
@@ -91,7 +91,8 @@ class Taint:
         self.registers = {x: var(f"{x.name}.taint", self.dtype) for x in ordered}
         # One core cannot forget shared memory while others still read it. So each counts its discards, and
         # an element is unwritten unless its writer's count was the same.
-        discarded = (x.buffer for x in isa.walk(kernel.body) if isinstance(x, isa.Discard))
+        discards = [x for x in isa.walk(kernel.body) if isinstance(x, isa.Discard)]
+        discarded, self.reasons = [x.buffer for x in discards], {x.buffer: [x.why] for x in discards if x.why}
         self.ages = {
             x: (Buffer(f"{x.name}.age", x.space, I32, x.size), var(f"{x.name}.discards", I32))
             for x in discarded
@@ -179,10 +180,18 @@ class Taint:
         steps: list[Instruction] = []
         match step:
             case isa.Dma(keeps_gaps=True):
-                steps = self._move_block(reads[-1], writes[0])
+                steps = self._move_block(reads[-1], writes[0], step.pipelined is isa.Pipelined.OVERWRITE)
             case isa.Dma():
                 inputs = Inputs()
                 steps = self._store(writes, [self._of_read(reads[-1], inputs)], inputs)
+            case isa.Send():
+                inputs = Inputs()
+                taint = self._of_read(reads[0], inputs)
+                steps = self._report(
+                    lambda _: "is sent to another core", step.origin, taint, reads[0], inputs
+                )
+            case isa.Await():
+                steps = self._store(writes, [self.sound], Inputs())
             case isa.Map():
                 inputs = Inputs(step.inputs)
                 taints = self._of(step.values, [self._of_read(read, inputs) for read in reads])
@@ -202,7 +211,7 @@ class Taint:
                 steps = [isa.Assign(count, count + 1)]
             case isa.Discard() if step.buffer in self.unwritten:
                 steps = [self._forget(step.buffer)]
-            case isa.Assign() | isa.Load() | isa.Reduce() | isa.Mma() | isa.Discard():
+            case isa.Assign() | isa.Load() | isa.Reduce() | isa.Mma() | isa.Discard() | isa.Notify():
                 pass  # no unwritten value can get to what it sets
             case (
                 isa.Signal() | isa.Fence() | isa.Barrier() | isa.For() | isa.Spread() | isa.While() | isa.If()
@@ -221,7 +230,7 @@ class Taint:
             return self.is_blank(read, inputs)
         return inputs(read.over(self.shadows[read.buffer])) < 0
 
-    def _move_block(self, read: Access, write: Access) -> list[Instruction]:
+    def _move_block(self, read: Access, write: Access, must_be_whole: bool) -> list[Instruction]:
         """A gap that goes out is a finding at once, unless the block can come back to have it filled."""
         inputs = Inputs()
         is_gap = self.is_gap(read, inputs)
@@ -234,9 +243,10 @@ class Taint:
                 f"output {write.buffer.name}[{values[0]}] is never written",
                 scene.event("its block is left without it, after the write", write.origin),
                 scene.describe(write.buffer),
+                *self.reasons.get(read.buffer, ()),
             )
 
-        is_final = FALSE if write.buffer in self.read else is_gap
+        is_final = is_gap if must_be_whole or write.buffer not in self.read else FALSE
         steps = self.checks.signal(explain, is_final, [write.position(inputs)], write.shape, inputs, RANK)
         return steps + self._store([write], [select(is_gap, 0, self._of_read(read, inputs))], inputs)
 
@@ -331,6 +341,7 @@ class Taint:
                 scene.event("read before any write", read.origin, (scene.cluster, core)),
                 scene.event(f"a value made from it {use(values[1])}", origin),
                 scene.describe(read.buffer),
+                *self.reasons.get(read.buffer, ()),
             )
 
         values = [taint, over.position(inputs) if over and inputs else ZERO]

@@ -64,7 +64,7 @@ class _Hazards:
                     self._flow(step.body, pending)
                 case isa.Map() | isa.Reduce() | isa.Mma() | isa.Load() | isa.Store():
                     pass
-                case isa.Assign() | isa.Signal() | isa.Discard():
+                case isa.Assign() | isa.Signal() | isa.Discard() | isa.Send() | isa.Notify() | isa.Await():
                     pass
                 case _:
                     raise unknown(step)

@@ -19,6 +19,7 @@ from xpujax.backend.front import Front, keep_forever
 from xpujax.backend.profiler import Profiler
 from xpujax.backend.request import Request
 from xpujax.frontend import callbacks
+from xpujax.presentation import answer_for_kinds
 from xpujax.runtime.errors import XpuError
 from xpujax.runtime.execute.device import DEVICES
 from xpujax.runtime.ir.program import Role, aligned
@@ -60,6 +61,7 @@ class Client:
         self._attributes = heap.named_values({"stablehlo_current_version": version})
         jax_private.load_plugin(PLATFORM, self._front.capsule(), self._compile_through)
         callbacks.install()
+        answer_for_kinds([options.chip.name])
         summary.print_at_exit_if_skipping()
 
     def _put(self, args_address: int) -> Any:

@@ -30,7 +30,7 @@ class Shortcut:
     @staticmethod
     def suits(loaded: LoadedProgram, options: Options) -> bool:
         """Whether the driver can run the whole program on one thread, and it only makes new arrays."""
-        if not options.is_plain or options.sanitize or loaded.donated or loaded.is_sharded:
+        if not options.is_plain or options.sanitize or loaded.donated or loaded.needs_exchange:
             return False
         executor, results = loaded.executor(options), [tensor.storage for tensor in loaded.program.results]
         commands = executor.commands

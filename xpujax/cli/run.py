@@ -39,6 +39,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="a rewrite or a pass of your own, or a list of them; may be repeated",
     )
+    presented = checked(lambda text: _option("present_as", text) and text)
+    add("--present-as", metavar="tpu", type=presented, help="have libraries take their TPU path")
     add("--skip-run", action="store_true", help="compile and account, but compute and store nothing")
     add(
         "--assume-trips",
@@ -105,6 +107,7 @@ def run(arguments: argparse.Namespace) -> int:
         "JAX_PLATFORMS": PLATFORM,
         "XPUJAX_CHIP": arguments.chip,
         "XPUJAX_PASSES": arguments.passes and ",".join(arguments.passes),
+        "XPUJAX_PRESENT_AS": arguments.present_as,
         "XPUJAX_DEVICES": arguments.devices,
         "XPUSIM_SKIP_RUN": "1" if arguments.skip_run else None,
         "XPUJAX_ASSUME_TRIPS": joined_trips(arguments.assume_trips),

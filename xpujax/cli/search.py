@@ -42,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     listed("--vary", metavar="NAME=A,B", help="values to try; chip and devices can vary too")
     add("--mesh", metavar="AXIS,AXIS", help="try every mesh of the devices; each axis is a NAME")
     add("--chip", help="a chip's name or a TOML file")
+    add("--present-as", metavar="tpu", help="have libraries take their TPU path")
     add("--devices", metavar="N", help="how many chips jax.devices() lists")
     add("--assume-trips", metavar="[FILE:LINE=]N", help="the length of loops on data")
     add("--work", metavar="PRODUCT", help="rank by work a second, as in batch*4096 or batch/devices")
@@ -57,7 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     build = _take_leading_words(arguments)
-    for name in ("chip", "devices", "assume_trips"):
+    for name in ("chip", "present_as", "devices", "assume_trips"):
         if (value := getattr(arguments, name)) is not None:
             os.environ[f"XPUJAX_{name.upper()}"] = value
     grid = _grid(arguments.vary, keeps_spelling=build is None)

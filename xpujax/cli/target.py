@@ -22,7 +22,7 @@ from xpujax.frontend.stages import Lowered, from_stablehlo
 from xpujax.runtime.errors import OptionError, XpuError
 from xpujax.runtime.ir.dtypes import BY_NAME, INDEX, TOKEN
 from xpujax.runtime.ir.source import is_library
-from xpujax.runtime.options import options
+from xpujax.settings import options
 
 _DTYPES = {
     name: dtype.numpy
@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("arguments", metavar="ARGUMENT", nargs="*", help=_HOW)
     parser.add_argument("--chip", help="a chip's name or a TOML file")
+    parser.add_argument("--present-as", metavar="tpu", help="have libraries take their TPU path")
     parser.add_argument("--matmul", metavar="MODE", help="exact, tf32, int16 or chip")
     parser.add_argument(
         "--donate", metavar="N", type=int, action="append", help="donate argument N (from 0); may be repeated"
@@ -61,7 +62,8 @@ def is_target(word: str | None) -> bool:
 def load(arguments: argparse.Namespace) -> Lowered:
     if arguments.target is None:
         raise OptionError("name a TARGET: file.py:function, a StableHLO file, or - for stdin")
-    chosen = {name: value for name in ("chip", "matmul", "passes") if (value := getattr(arguments, name))}
+    names = ("chip", "present_as", "matmul", "passes")
+    chosen = {name: value for name in names if (value := getattr(arguments, name))}
     target = arguments.target.strip()
     with options(**chosen):
         if target == "-" and not (arguments.arguments or arguments.donate):

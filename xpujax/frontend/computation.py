@@ -23,6 +23,7 @@ from xpujax.frontend import callbacks
 from xpujax.frontend.stages import Executable, Lowered, Variants, no_data, sharded
 from xpujax.lowering.importer import Module
 from xpujax.lowering.importer.partition import spread_over_its_mesh
+from xpujax.presentation import answering
 from xpujax.runtime.errors import XpuError
 from xpujax.runtime.execute.device import Device
 from xpujax.runtime.execute.executor import Observer
@@ -188,7 +189,7 @@ class Computation:
         function.__name__ = self.name
         callbacks.install()
         shardings = list(map(_sharding_of, arguments)) if arguments else itertools.repeat(None)
-        with jax.enable_x64(self._x64), jax_private.varying_axes_unchecked():
+        with jax.enable_x64(self._x64), jax_private.varying_axes_unchecked(), answering():
             traced = jax.jit(function, keep_unused=True).trace(*map(_struct, self.in_avals, shardings))
             lowered = traced.lower(lowering_platforms=("xpu",))
         module, mesh = lowered.compiler_ir("stablehlo"), jax_private.mesh_of(lowered)
@@ -278,7 +279,8 @@ class Computation:
         key = kind, tree, avals
         if key not in self._derived:
             structs = (_struct(aval, aval.sharding if _is_on_a_mesh(aval) else None) for aval in avals)
-            closed, shapes = jax.make_jaxpr(function, return_shape=True)(*tree.unflatten(structs))
+            with answering():  # a custom gradient is traced only now
+                closed, shapes = jax.make_jaxpr(function, return_shape=True)(*tree.unflatten(structs))
             self._derived[key] = Computation(closed, self.name, self.source), jax.tree.structure(shapes)
         derived, out_tree = self._derived[key]
         return out_tree.unflatten(xpu_call_p.bind(*derived.consts, *leaves, computation=derived))

@@ -15,6 +15,7 @@ from xpujax import jax_private
 from xpujax.frontend import refs
 from xpujax.frontend.computation import Computation, shape_aval, xpu_call_p
 from xpujax.frontend.stages import Executable, Lowered
+from xpujax.presentation import answering, trace_key
 from xpujax.runtime.execute.loaded import LoadedProgram
 from xpujax.runtime.ir.source import Frame, Source, caller_source, is_library
 from xpujax.runtime.options import current_options
@@ -175,13 +176,14 @@ class Jitted:
         static, dynamic = self._split(args, kwargs)
         leaves, tree = jax.tree.flatten(dynamic)
         try:
-            key = static, tree, tuple(map(_aval, leaves)), jax_private.trace_context()
+            key = static, tree, tuple(map(_aval, leaves)), jax_private.trace_context(), trace_key()
             traced = self._traces.get(key)
         except (TypeError, OverflowError):
             self._jitted.trace(*args, **kwargs)  # JAX says which argument is at fault
             raise
         if traced is None:
-            traced = _Traced(self._jitted.trace(*args, **kwargs), self._name, self._source, self._eager)
+            with answering():
+                traced = _Traced(self._jitted.trace(*args, **kwargs), self._name, self._source, self._eager)
             if not traced.tracers:
                 self._traces[key] = traced
         return traced, leaves

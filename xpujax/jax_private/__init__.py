@@ -2,6 +2,7 @@
 
 This module      JAX's private names: tracing, arrays, lowering rules and the loading of a backend
 `xla`            jaxlib's private calls into XLA
+`identity`       patches of devices that tell libraries, but not JAX itself, that the chip is a TPU
 `partitioner`    XLA's SPMD partitioner, reached through a compiler dump
 `sizes`          patches of `jax.Array` that tell from the call stack who reads a value under skip-run
 
@@ -99,6 +100,24 @@ def pytree_registration(kind: type) -> Callable[[], object]:
 
 def wrap_key(data: Any, aval: Any) -> Any:
     return jax.random.wrap_key_data(data, impl=aval.dtype._impl)
+
+
+def is_pallas_key(aval: Any) -> bool:
+    """Whether it is a key for a TPU core's own generator."""
+    return "pallas" in getattr(getattr(getattr(aval, "dtype", None), "_impl", None), "name", "")
+
+
+def failed_checks(tree: Any, leaves: Sequence[Any]) -> list[tuple[Any, str]]:
+    """From the operands of checkify's primitive, whether each check has failed, and its message."""
+    error = tree.unflatten(leaves)
+    found = zip(error._pred.values(), error._metadata.values(), error._payload.values(), strict=True)
+    return [(failed, kind.unflatten(payload).fmt_string) for failed, kind, payload in found]
+
+
+def mesh_around(context: Any) -> dict[Any, int]:
+    """The axes of the `shard_map` that a lowering rule is called in."""
+    mesh = getattr(context.module_context.axis_context, "mesh", None)
+    return {} if mesh is None else dict(mesh.shape)
 
 
 @functools.cache

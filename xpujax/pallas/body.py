@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import operator
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 
 from xpujax.lowering.ir import effects, ops
 from xpujax.lowering.ir.effects import MemoryKind, RefWindow
@@ -27,10 +26,10 @@ _LONGEST_INLINE = 32  # subexpressions; a longer scalar is computed once, into a
 
 
 class Body:
-    def __init__(self, unit: Unit) -> None:
-        self.unit, self.transfers = unit, AsyncCopies(unit)
+    def __init__(self, unit: Unit, shared_semaphores: Collection[effects.RefMemory]) -> None:
+        self.unit, self.transfers = unit, AsyncCopies(unit, shared_semaphores)
         self.held: dict[Value, Held | None] = {}  # None for a value that holds nothing yet
-        self.counters: set[Expr] = set()
+        self.counters = {unit.chip_id}
 
     def counter(self, name: str, most_trips: int) -> Expr:
         counter = self.unit.register(name, INDEX, 0, most_trips - 1) if most_trips > 1 else ZERO
@@ -104,6 +103,9 @@ class Body:
         offset = weighted_sum(moves, window.offset)
         return Tile(self.unit.home(window.memory), offset, window.strides, origin=self.unit.origin())
 
+    def _indices(self, operands: Iterator[Value], count: int) -> list[Expr]:
+        return [index_of(self._scalar(next(operands))) for _ in range(count)]
+
     def _effect(self, node: Node, effect: effects.Action) -> Sequence[Held]:
         unit, operands = self.unit, iter(node.inputs)
         match effect:
@@ -139,13 +141,23 @@ class Body:
                 )
                 unit.emit(isa.Dma((const(elements.size),), target, flat(elements), wait=True))
             case effects.StartCopy():
-                lengths = [index_of(self._scalar(next(operands))) for _ in effect.target.shape]
-                tiles = [self._tile(x, operands) for x in (effect.source, effect.target, effect.semaphore)]
-                self.transfers.start(lengths, effect.target.shape, *tiles)
+                lengths = self._indices(operands, len(effect.target.shape))
+                self.transfers.start(lengths, effect.target.shape, *(self._tile(x, operands) for x in effect))
+            case effects.SendCopy():
+                *lengths, chip, core = self._indices(operands, len(effect.target.shape) + 2)
+                tiles = [self._tile(x, operands) for x in effect]
+                self.transfers.send(lengths, effect.target.shape, (chip, core), *tiles)
+            case effects.SignalPeer():
+                amount, chip, core = self._indices(operands, 3)
+                self.transfers.notify(self._tile(effect.semaphore, operands), amount, (chip, core))
             case effects.AddToSemaphore():
-                factors = [index_of(self._scalar(next(operands))) for _ in range(effect.factors)]
-                amount = functools.reduce(operator.mul, factors, const(effect.scale))
-                return [self.transfers.post(self._tile(effect.semaphore, operands), amount).to(I32)]
+                amount = math.prod(self._indices(operands, effect.factors), start=const(effect.scale))
+                return [
+                    self.transfers.post(self._tile(effect.semaphore, operands), amount, effect.scale).to(I32)
+                ]
+            case effects.Check():
+                failed, shown = self._scalar(next(operands)), self._indices(operands, 1)
+                unit.fail_if(failed, effect.explain, shown, needs_sanitizers=effect.needs_sanitizers)
             case effects.Print():
                 values = [self._scalar(x) if x.size == 1 else self._buffer(x) for x in node.inputs]
                 write_print(unit, effect.render, values, [x.type for x in node.inputs])

@@ -62,7 +62,7 @@ class _Uses:
         self.changes: set[Buffer | Expr] = {tile.buffer for x in inside for tile in x.writes}
         self.changes.update(isa.registers([step]), (x.buffer for x in inside if isinstance(x, isa.Discard)))
         # An access keeps its side of a wait, or the sanitizers would not see that it is on the wrong one.
-        self.changes.update(in_flight if any(isinstance(x, isa.Fence) for x in inside) else ())
+        self.changes.update(in_flight if any(isinstance(x, isa.Fence | isa.Message) for x in inside) else ())
         self.signals = any(isinstance(x, isa.Signal) for x in inside)
 
     def touches(self, buffers: Collection[Buffer]) -> bool:
@@ -75,7 +75,11 @@ class _Dropper:
         self.reads = collections.Counter(tile.buffer for step in steps for tile in step.reads)
         writes = collections.Counter(tile.buffer for step in steps for tile in step.writes)
         self.made_once = {buffer for buffer in temporaries if writes[buffer] == 1}
-        started = (step for step in steps if isinstance(step, isa.Dma) and not step.wait)
+        started = (
+            step
+            for step in steps
+            if isinstance(step, isa.Send) or (isinstance(step, isa.Dma) and not step.wait)
+        )
         self.in_flight = {tile.buffer for step in started for tile in step.tiles}
 
     def block(self, block: Block) -> Block:

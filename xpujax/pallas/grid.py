@@ -1,7 +1,7 @@
 """Writes a whole Pallas call as one kernel.
 
 The parallel axes of the grid are dealt out to the matrix units. Each of their steps starts with empty
-scratch, and walks the other axes in order.
+scratch, and walks the other axes in order. A kernel with messages deals out only the axis of its cores.
 """
 
 from __future__ import annotations
@@ -12,17 +12,19 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from xpujax.lowering.ir import effects, ops
-from xpujax.lowering.ir.effects import RefMemory
+from xpujax.lowering.ir.effects import MemoryKind, RefMemory
 from xpujax.lowering.ir.graph import Graph
-from xpujax.pallas.blocks import Axis, BlockPipeline, CallOperand
+from xpujax.pallas.accumulators import accumulate_in_place
+from xpujax.pallas.blocks import Axis, BlockPipeline, CallOperand, arguments
 from xpujax.pallas.body import Body
 from xpujax.pallas.copies import drop_copies, without
+from xpujax.pallas.retrace import refusal
 from xpujax.pallas.storage import share_storage
 from xpujax.pallas.unit import Unit
 from xpujax.runtime.ir import isa
 from xpujax.runtime.ir.dtypes import I32, INDEX, DType
-from xpujax.runtime.ir.expr import ZERO, Expr, all_of, const
-from xpujax.runtime.ir.isa import Space, Tile
+from xpujax.runtime.ir.expr import FALSE, ZERO, Expr, all_of, const, weighted_sum
+from xpujax.runtime.ir.isa import Space, Tile, dense_strides
 from xpujax.runtime.ir.isa_verify import check_capacity
 from xpujax.runtime.ir.source import Source
 from xpujax.runtime.machine.chip import Chip
@@ -32,7 +34,10 @@ _BEFORE_THE_GRID = -1  # as a depth
 
 @dataclass(frozen=True)
 class GridCall:
-    """Its graphs take each axis's position, then each axis's size. It is given the unknown sizes first."""
+    """Its graphs take each axis's position, each axis's size and the chip's partition.
+
+    It is given the unknown sizes first.
+    """
 
     name: str
     source: Source
@@ -43,6 +48,8 @@ class GridCall:
     aliases: Mapping[int, int]  # from an input's place among the operands to an output's
     scratch: tuple[RefMemory, ...]
     body: Graph
+    chips: tuple[int, ...]  # the number of each partition's
+    core_axis: int | None
 
 
 def write_call(call: GridCall, chip: Chip, unused: Collection[int]) -> tuple[ops.KernelCall, list[int]]:
@@ -59,7 +66,11 @@ def _written(graph: Graph) -> dict[RefMemory, Source]:
     written = {}
     for action, source in _actions(graph):
         match action:
-            case effects.Store(window=window) | effects.StartCopy(target=window):
+            case (
+                effects.Store(window=window)
+                | effects.StartCopy(target=window)
+                | effects.SendCopy(target=window)
+            ):
                 written[window.memory] = source
             case effects.Scatter(memory=memory):
                 written[memory] = source
@@ -70,12 +81,37 @@ def _read(graph: Graph) -> set[RefMemory]:
     return {action.window.memory for action, _ in _actions(graph) if isinstance(action, effects.Load)}
 
 
+def _semaphores(graph: Graph) -> tuple[set[RefMemory], set[RefMemory]]:
+    """All that it uses, and those that the host keeps: with any messages, all but those of local copies."""
+    used, of_copies, of_messages = set[RefMemory](), set[RefMemory](), set[RefMemory]()
+    for action, _ in _actions(graph):
+        match action:
+            case effects.StartCopy(semaphore=window):
+                of_copies.add(window.memory)
+            case effects.AddToSemaphore(semaphore=window):
+                used.add(window.memory)
+            case effects.SignalPeer(semaphore=window):
+                of_messages.add(window.memory)
+            case effects.SendCopy(departure=window, arrival=other):
+                of_messages |= {window.memory, other.memory}
+    return used | of_copies | of_messages, of_messages and of_messages | (used - of_copies)
+
+
 class _GridWriter:
     def __init__(self, call: GridCall, chip: Chip, unused: Collection[int]) -> None:
         self.outputs = [k for k, operand in enumerate(call.operands) if operand.is_output]
         self.unused = [self.outputs[k] for k in sorted(unused)]
-        self.call, self.chip, self.unit = call, chip, Unit(call.name, call.source, chip)
-        self.body, self.written = Body(self.unit), _written(call.body)
+        used, shared = _semaphores(call.body)
+        self.scratch = [x for x in call.scratch if x.kind is not MemoryKind.SEMAPHORE or x in used]
+        self.has_messages = bool(shared)
+        parallel = call.parallel & {call.core_axis} if shared else call.parallel
+        steps = math.prod(call.grid[number] or 1 for number in parallel)
+        self.call, self.chip, self.units = call, chip, min(chip.matrix_units, steps)
+        if shared and steps > self.units:
+            reason = f"{chip.name} has {chip.matrix_units} matrix units, and all must run at once to meet"
+            raise refusal(call.source, call.name, f"a mesh of {steps} cores", reason)
+        self.unit = Unit(call.name, call.source, chip, len(call.chips), self.units)
+        self.body, self.written = Body(self.unit, shared), _written(call.body)
         self.sizes = [self.unit.named("grid_size", Space.GLOBAL, dtype, 1) for dtype in call.size_types]
         self.arrays = {
             k: self.unit.named(x.memory.name, Space.GLOBAL, x.memory.dtype, math.prod(x.shape))
@@ -84,9 +120,11 @@ class _GridWriter:
         }
         self.grid = self._axes()
         moving = [axis for axis in self.grid if not axis.counter.is_const]
-        self.spread = [axis for axis in moving if axis.number in call.parallel and axis.size.is_const]
+        self.spread = [axis for axis in moving if axis.number in parallel and axis.size.is_const]
         self.loops = [axis for axis in moving if axis not in self.spread]
-        self.units = min(chip.matrix_units, math.prod(axis.size.hi for axis in self.spread))
+        self.counts_steps = any(
+            x.keeps_to_tpu_rules and x.memory in self.written and not x.is_output for x in call.operands
+        )
         self.blocks: dict[int, list[BlockPipeline]] = {depth: [] for depth in range(-1, len(self.loops) + 1)}
         for position, operand in enumerate(call.operands):
             self._place(operand, position)
@@ -118,6 +156,7 @@ class _GridWriter:
             axis for axis in self.spread + self.loops if graph.params[axis.number] in used or is_volatile
         ]
         depth = max((k + 1 for k, axis in enumerate(self.loops) if axis in varying), default=0)
+        is_constant = not (operand.is_output or memory in self.written or position in self.call.aliases)
         if not (varying or is_volatile or operand.is_output or memory in self.written):
             depth = _BEFORE_THE_GRID
         takes_turns = depth > 0 or (bool(varying) and self.units < math.prod(x.size.hi for x in self.spread))
@@ -125,13 +164,20 @@ class _GridWriter:
             unit.homes[memory] = unit.named(
                 f"{array.name if position in self.arrays else memory.name}.block",
                 *(Space.LOCAL, memory.dtype, memory.size),
-                copies=min(operand.copies, 2) if takes_turns else 1,
+                copies=operand.copies or 1 + takes_turns,
             )
         begun = self.spread + self.loops[:depth] if depth >= 0 else []
+        loops, is_first = self.loops[: max(depth, 0)], FALSE
+        # An input that can change is fetched again, so that its values do not depend on the units' shares.
+        lasts = begun if is_constant else loops if operand.is_output else loops[-1:]
+        if is_constant and self.spread and depth >= 0:
+            is_first = self._starts_a_share() & all_of(axis.counter.eq(0) for axis in loops)
         block = BlockPipeline(
             *(self.body, operand, array),
             [axis if axis in begun else axis._replace(counter=ZERO) for axis in self.grid],
-            self.loops[: max(depth, 0)],
+            loops,
+            lasts=lasts,
+            is_first=is_first,
             has_contents=not operand.is_output or position in self.call.aliases.values(),
             is_volatile=is_volatile,
             is_wanted=position not in self.unused,
@@ -139,16 +185,26 @@ class _GridWriter:
         )
         self.blocks[depth].append(block)
 
+    def _starts_a_share(self) -> Expr:
+        """Whether the parallel step is the first that its unit takes."""
+        sizes = [axis.size.hi for axis in self.spread]
+        number = weighted_sum(zip((axis.counter for axis in self.spread), dense_strides(sizes), strict=True))
+        if math.prod(sizes) % self.units == 0:
+            return (number % (math.prod(sizes) // self.units)).eq(0)
+        return (number * self.units + (self.units - 1)) % math.prod(sizes) < self.units
+
     def run(self) -> tuple[ops.KernelCall, list[int]]:
         unit = self.unit
+        if self.counts_steps:
+            unit.emit(isa.Assign(isa.GRID_STEP, ZERO))
         with unit.when(all_of(axis.size > 0 for axis in self.grid)):
             for block in self.blocks[_BEFORE_THE_GRID]:
                 block.enter()
             with unit.nested() as step:
-                for memory in self.call.scratch:
+                for memory in self.scratch:
                     self.body.declare(memory)
                 self._walk(0)
-                for memory in self.call.scratch:
+                for memory in self.scratch:
                     self.body.release(memory)
             unit.emit(isa.Spread(tuple(axis.counter for axis in self.spread), tuple(step)))
         kernel, notes = self._fitted(self._kernel())
@@ -164,14 +220,16 @@ class _GridWriter:
             with self.unit.loop(self.loops[depth].counter, self.loops[depth].size):
                 self._walk(depth + 1)
         else:
-            arguments: list[Expr] = [axis.counter for axis in self.grid] + [axis.size for axis in self.grid]
-            self.body.run(self.call.body, [x.to(I32) for x in arguments])
+            if self.counts_steps:
+                self.unit.emit(isa.Assign(isa.GRID_STEP, isa.GRID_STEP + 1))
+            self.body.run(self.call.body, arguments(self.grid, self.unit))
         for block in self.blocks[depth]:
             block.leave()
 
     def _kernel(self) -> isa.Kernel:
         unit = self.unit
-        body, shared = share_storage(drop_copies(tuple(unit.block), unit.temporaries), unit.temporaries)
+        body = drop_copies(tuple(unit.block), unit.temporaries)
+        body, shared = share_storage(accumulate_in_place(body, unit.temporaries), unit.temporaries)
         touched = {tile.buffer for step in isa.walk(body) for tile in step.tiles}
         scratch = [self.arrays[k] for k in self.unused if k not in self.call.aliases.values()]
         return isa.Kernel(
@@ -182,12 +240,16 @@ class _GridWriter:
             stays_in_bounds=False,
             scratch=tuple(x for x in scratch if x in touched),
             in_order=any(site.error is None for site in unit.sites),
+            peers=isa.Peers(self.call.chips, tuple(self.body.transfers.names)) if self.has_messages else None,
         )
 
     def _fitted(self, kernel: isa.Kernel) -> tuple[isa.Kernel, tuple[tuple[str, str], ...]]:
-        """Gives up double buffering, for the largest blocks first, until the kernel fits."""
+        """Until the kernel fits, drops second buffers that nobody asked for, the largest first."""
         room, single = self.chip.matrix_buffer, list[str]()
-        for buffer in sorted((x for x in kernel.buffers if x.copies > 1), key=lambda x: -x.nbytes):
+        asked = {self.unit.home(x.memory) for x in self.call.operands if x.copies}
+        for buffer in sorted(
+            (x for x in kernel.buffers if x.copies > 1 and x not in asked), key=lambda x: -x.nbytes
+        ):
             if kernel.footprint(Space.LOCAL) > room:
                 one = {buffer: dataclasses.replace(buffer, copies=1)}
                 buffers = tuple(one.get(x, x) for x in kernel.buffers)
@@ -199,8 +261,13 @@ class _GridWriter:
             f"{self.units} of {self.chip.matrix_units} matrix units",
             f"grid axes {_numbers(self.spread)} are parallel" if self.spread else "no grid axis is parallel",
         ]
-        if unknown := [axis for axis in self.loops if axis.number in self.call.parallel]:
-            parts.append(f"axes {_numbers(unknown)} run in order, since their sizes are not known in advance")
+        if in_order := [axis for axis in self.loops if axis.number in self.call.parallel]:
+            why = (
+                "the kernel talks to other chips"
+                if self.has_messages
+                else "their sizes are not known in advance"
+            )
+            parts.append(f"axes {_numbers(in_order)} run in order, since {why}")
         if single:
             parts.append(f"there is no room to double-buffer {', '.join(single)}")
         return kernel, (("tiling", "; ".join(parts)),)

@@ -2,45 +2,50 @@
 
 A semaphore counts the bytes that were started on it and are not waited for yet, and its number is the tag
 of those transfers. Transfers finish in any order, so only a wait that leaves nothing over is a fence.
+The host keeps the semaphores that other cores can reach, and the kernel keeps the rest in its own buffer.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from xpujax.lowering.ir.effects import RefMemory
 from xpujax.pallas.retrace import refusal
 from xpujax.pallas.unit import Unit
 from xpujax.runtime.ir import isa
-from xpujax.runtime.ir.dtypes import I32, Shape
-from xpujax.runtime.ir.expr import ONE, ZERO, Expr, arg, clamp, const, lane, select
+from xpujax.runtime.ir.dtypes import I32, I64, Shape
+from xpujax.runtime.ir.expr import ONE, ZERO, Expr, arg, clamp, const, lane
 from xpujax.runtime.ir.isa import Buffer, Space, Tile
 from xpujax.runtime.sanitize.reports import quoted
 
-_NO_TAG = ZERO
-
 
 class AsyncCopies:
-    def __init__(self, unit: Unit) -> None:
-        self.unit = unit
+    def __init__(self, unit: Unit, shared: Collection[RefMemory]) -> None:
+        self.unit, self.shared_memories = unit, shared
+        self.names = [""]  # by tag; other transfers have the first
         self.first_tags: dict[Buffer, int] = {}
-        self.posters: dict[Buffer, Buffer] = {}  # for each semaphore, the line that last added to it
+        self.posters: dict[Buffer, Buffer] = {}  # for each of its own, the line that last added to it
 
     def declare(self, semaphores: Buffer) -> None:
         if semaphores not in self.first_tags:
-            self.first_tags[semaphores] = first = 1 + sum(x.size for x in self.first_tags)
-            if first + semaphores.size > isa.TAGS:
+            self.first_tags[semaphores] = len(self.names)
+            if len(self.names) + semaphores.size > isa.TAGS:
                 reason = f"a kernel has at most {isa.TAGS - 1:,} semaphores"
                 raise refusal(self.unit.line, self.unit.name, semaphores.name, reason)
-            self.posters[semaphores] = self.unit.named(
-                f"{semaphores.name}.lines", Space.LOCAL, I32, semaphores.size
-            )
-        for buffer in (semaphores, self.posters[semaphores]):
-            self.unit.set(buffer, None)
+            self.names += [f"{semaphores.name}[{k}]" for k in range(semaphores.size)]
+            if all(self.unit.homes.get(memory) != semaphores for memory in self.shared_memories):
+                lines = self.unit.named(f"{semaphores.name}.lines", Space.LOCAL, I32, semaphores.size)
+                self.posters[semaphores] = lines
+        if semaphores in self.posters:
+            for buffer in (semaphores, self.posters[semaphores]):
+                self.unit.set(buffer, None)
 
     def release(self, semaphores: Buffer) -> None:
         sources = self.unit.sources
+        if semaphores not in self.posters:
+            return
 
         def explain(position: int, count: int, origin: int) -> str:
             return (
@@ -55,12 +60,27 @@ class AsyncCopies:
     def _tag(self, semaphore: Tile) -> Expr:
         return self.first_tags[semaphore.buffer] + clamp(semaphore.offset, 0, semaphore.buffer.size - 1)
 
-    def post(self, semaphore: Tile, amount: Expr) -> Expr:
-        """Gives the new count."""
-        unit, cell = self.unit, dataclasses.replace(semaphore, strides=())
+    def post(self, semaphore: Tile, amount: Expr, sign: int) -> Expr:
+        """Signals, reads or waits, as `sign` says. Gives the new count, except after a signal."""
+        if semaphore.buffer in self.posters:
+            count = self._post_own(dataclasses.replace(semaphore, strides=()), amount)
+        elif sign > 0:
+            self.notify(semaphore, amount, (self.unit.chip_id, self.unit.id))
+            return amount
+        else:
+            left = Tile(self.unit.temporary(I64, 1))
+            self.unit.emit(isa.Await(self._tag(semaphore), -amount, left))
+            count = self.unit.load(left)
+        if sign < 0:
+            with self.unit.when(count.eq(0)):
+                self.unit.emit(isa.Fence(self._tag(semaphore), lags=True))
+        return count
+
+    def _post_own(self, cell: Tile, amount: Expr) -> Expr:
+        unit = self.unit
 
         def explain(position: int, wanted: int, held: int) -> str:
-            name = f"{semaphore.buffer.name}[{position}]"
+            name = f"{cell.buffer.name}[{position}]"
             return f"a wait for {wanted:,} on {name} never ends: only {held:,} were started or signalled"
 
         before = unit.load(cell)
@@ -70,15 +90,25 @@ class AsyncCopies:
         unit.emit(isa.Store(cell, count))
         if amount.lo < 0:
             unit.fail_if(count < 0, explain, [cell.offset, -amount, before])
-            unit.emit(isa.Fence(select(count.eq(0), self._tag(cell), _NO_TAG)))
         if amount.hi > 0:
             line = Tile(self.posters[cell.buffer], cell.offset)
             unit.emit(isa.Store(line, const(unit.origin(), I32)))
         return count
 
-    def start(
-        self, lengths: Sequence[Expr], most: Shape, source: Tile, target: Tile, semaphore: Tile
-    ) -> None:
-        shape = tuple(clamp(length, 0, size) for length, size in zip(lengths, most, strict=True))
+    def notify(self, semaphore: Tile, amount: Expr, peer: tuple[Expr, Expr]) -> None:
+        if amount is not ZERO:
+            self.unit.emit(isa.Notify(self._tag(semaphore), amount, *peer))
+
+    def start(self, lengths: Sequence[Expr], most: Shape, *tiles: Tile) -> None:
+        (source, target, semaphore), shape = tiles, _clipped(lengths, most)
         self.unit.emit(isa.Dma(shape, target, source, tag=self._tag(semaphore)))
-        self.post(semaphore, math.prod(shape, start=ONE) * target.buffer.dtype.itemsize)
+        self.post(semaphore, math.prod(shape, start=ONE) * target.buffer.dtype.itemsize, 1)
+
+    def send(self, lengths: Sequence[Expr], most: Shape, peer: tuple[Expr, Expr], *tiles: Tile) -> None:
+        source, target, departure, arrival = tiles
+        tags = self._tag(departure), self._tag(arrival)
+        self.unit.emit(isa.Send(_clipped(lengths, most), target, source, *peer, *tags))
+
+
+def _clipped(lengths: Sequence[Expr], most: Shape) -> isa.Extents:
+    return tuple(clamp(length, 0, size) for length, size in zip(lengths, most, strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
@@ -25,9 +26,10 @@ _UNBOUNDED = 1 << 30  # a bound this large comes from a type, not from the progr
 
 
 class Unit(KernelBuilder):
-    def __init__(self, name: str, source: Source, chip: Chip) -> None:
+    def __init__(self, name: str, source: Source, chip: Chip, partitions: int, count: int) -> None:
         super().__init__(source)
         self.name, self.chip = name, chip
+        self.chip_id, self.id = isa.chip_id(partitions), isa.cluster_id(count)
         self.homes: dict[RefMemory, Buffer] = {}
         self.temporaries: set[Buffer] = set()
         self._names: set[str] = set()
@@ -125,8 +127,9 @@ class Unit(KernelBuilder):
         explain: Callable[..., str],
         values: Sequence[Expr] = (),
         over: Sequence[Buffer] = (),
+        needs_sanitizers: bool = False,
     ) -> None:
-        """A check that holds with or without the sanitizers. `over` are searched, element by element."""
+        """`over` are searched, element by element."""
         if condition is FALSE:
             return
         name, line = self.name, self.line
@@ -138,9 +141,10 @@ class Unit(KernelBuilder):
 
         self.sites.append(Site(render, SanitizerError))
         shape = (const(over[0].size),) if over else ()
-        self.emit(
-            isa.Signal(len(self.sites) - 1, tuple(values), condition, True, shape, tuple(map(flat, over)))
+        signal = isa.Signal(
+            len(self.sites) - 1, tuple(values), condition, True, shape, tuple(map(flat, over))
         )
+        self.emit(dataclasses.replace(signal, needs_sanitizers=needs_sanitizers))
 
 
 def flat(buffer: Buffer) -> Tile:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from xpujax import jax_private
 from xpujax.lowering.expand.registry import Unsupported
 from xpujax.lowering.ir import effects
 from xpujax.lowering.ir.effects import MemoryKind, RefMemory, RefWindow
@@ -21,11 +22,18 @@ from xpujax.pallas.primitive import perform, strided
 from xpujax.runtime.ir import dtypes
 from xpujax.runtime.ir.dtypes import DType, Shape
 from xpujax.runtime.ir.isa import dense_strides
+from xpujax.runtime.ir.source import Source
+
+
+def words_of(aval: Any) -> Shape:
+    """The axes that each element adds in memory: those of a key's words."""
+    is_key = jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), aval.dtype)).shape if is_key else ()
 
 
 def element_type(dtype: Any) -> DType:
     if jnp.issubdtype(dtype, jax.dtypes.extended) or jnp.issubdtype(dtype, jnp.complexfloating):
-        raise Unsupported(f"a ref holds booleans, integers or floats, not {dtype}")
+        raise Unsupported(f"a ref holds booleans, integers, floats or keys, not {dtype}")
     return dtypes.from_numpy(dtype)
 
 
@@ -47,6 +55,17 @@ class RefView:
     offset: int = 0
     moves: tuple[tuple[Any, int], ...] = ()  # traced indices, each with its stride
     packed: tuple[_Axis, ...] = ()  # after a cast to a wider type, the elements that make up each one
+    keys: Any = None  # the type of a ref of random keys, whose words are `packed`
+
+    @classmethod
+    def of(
+        cls, aval: Any, name: str, kind: MemoryKind, source: Source, is_read_only: bool = False
+    ) -> RefView:
+        is_key, shape = jnp.issubdtype(aval.dtype, jax.dtypes.prng_key), tuple(aval.shape)
+        dtype = dtypes.U32 if is_key else element_type(aval.dtype)
+        view = cls.whole(RefMemory(name, kind, dtype, shape + words_of(aval), source, is_read_only))
+        axes, packed = view.axes[: len(shape)], view.axes[len(shape) :]
+        return dataclasses.replace(view, axes=axes, packed=packed, keys=aval if is_key else None)
 
     @classmethod
     def whole(cls, memory: RefMemory) -> RefView:
@@ -85,6 +104,8 @@ class RefView:
                     view = dataclasses.replace(view, axes=tuple(view.axes[d] for d in transform.permutation))
                 case "BitcastTransform":
                     view = view._cast(element_type(transform.dtype))
+                case "AccessAssumptionTransform" | "MemorySpaceCastTransform":
+                    pass
                 case name:
                     raise Unsupported(f"a ref cannot take a {name}")
         return view
@@ -199,10 +220,14 @@ class RefView:
         return self.window
 
     def _as_cast(self, stored: Any) -> Any:
+        if self.keys:
+            return jax_private.wrap_key(stored, self.keys)
         is_cast = self.dtype is not self.memory.dtype
         return lax.bitcast_convert_type(stored, self.dtype.numpy) if is_cast else stored
 
     def _as_stored(self, value: Any) -> Any:
+        if self.keys:
+            return jax.random.key_data(value)
         is_cast = self.dtype is not self.memory.dtype
         return lax.bitcast_convert_type(value, self.memory.dtype.numpy) if is_cast else value
 

@@ -18,8 +18,9 @@ from xpujax.planning.driver import PlanSearch
 from xpujax.planning.outcome import Attempt, Cutoffs
 from xpujax.planning.ranking import Ranking
 from xpujax.runtime.errors import OptionError, OutOfMemoryError
-from xpujax.runtime.options import current_options, options
+from xpujax.runtime.options import current_options
 from xpujax.runtime.units import format_bytes
+from xpujax.settings import options
 
 _NOT_FOR_WORKERS = ("threads", "cache_dir", "devices")
 

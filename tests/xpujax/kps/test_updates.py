@@ -1,5 +1,7 @@
 """In-place outputs, scratch and atomics, alone and under `vmap`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -173,3 +175,67 @@ def test_scratch_need_not_be_read(is_written):
 
     function = kps.call(kernel, CACHE[0], clusters=1, cores=1, scratch_shapes=[CACHE[:3]])
     np.testing.assert_array_equal(function(CACHE[0]), CACHE[0])
+
+
+def split_sum(x, counts, parts, _, total, *, fence="all", last=7, by_cluster=False, is_late=False):
+    """Each core writes its part and counts itself, and the last to do so adds them up."""
+    core, tile, every = kps.cluster_id() * 4 + kps.core_id(), kps.local(8), kps.local((8, 8))
+    is_last = kps.shared(1, jnp.int32)
+    kps.gm2lm(x + 8 * core, tile)
+    if not is_late:
+        kps.lm2gm_async(tile, parts + 8 * core, tag=1) if fence != "none" else kps.lm2gm(
+            tile, parts + 8 * core
+        )
+    if fence != "none":
+        kps.mfence({"all": None, "own": 1, "other": 2}[fence])
+
+    def add_up():
+        kps.gm2lm(parts, every)
+        kps.init(tile, 0)
+        for row in range(8):
+            kps.elementwise_binary(tile, tile, every[row], kps.AddFunctor())
+        kps.lm2gm(tile, total)
+
+    if by_cluster:
+        kps.sync_all()
+        with kps.when(kps.core_id() == 0):
+            kps.mfence()
+            is_last[0] = kps.atomic(counts, 1, kps.AddFunctor())
+        kps.sync_all()
+        with kps.when((is_last[0] == 1) & (kps.core_id() == 2)):
+            add_up()
+        return
+    before = kps.atomic(counts, 1, kps.AddFunctor())
+    if is_late:
+        kps.lm2gm(tile, parts + 8 * core)
+    kps.mfence()
+    with kps.when(core == 7 if last is None else before == last):
+        add_up()
+
+
+def run_split_sum(**form):
+    x, counts = np.arange(64, dtype=np.float32), np.zeros(1, np.int32)
+    call = kps.call(
+        functools.partial(split_sum, **form),
+        (x, counts, x[:8]),
+        clusters=2,
+        cores=4,
+        input_output_aliases={1: 1},
+    )
+    with xpujax.options(sanitize=True):
+        return call(x, counts)[2]
+
+
+@pytest.mark.parametrize(
+    "form", [{}, {"fence": "own"}, {"by_cluster": True}, {"by_cluster": True, "fence": "none"}]
+)
+def test_atomics_order_what_a_fence_put_before_them(form):
+    np.testing.assert_array_equal(run_split_sum(**form), np.arange(64).reshape(8, 8).sum(0))
+
+
+@pytest.mark.parametrize(
+    "form", [{"fence": "none"}, {"fence": "other"}, {"is_late": True}, {"last": 6}, {"last": None}]
+)
+def test_atomics_order_nothing_else(form):
+    with pytest.raises(xpujax.SanitizerError, match=r"race on parts"):
+        run_split_sum(**form)

@@ -31,6 +31,11 @@ def semantics(*kinds):
     return pltpu.CompilerParams(dimension_semantics=kinds)
 
 
+def core_mesh(cores=None):
+    make = getattr(pltpu, "TensorCoreMesh", None) or pltpu.create_tensorcore_mesh  # JAX 0.10
+    return make(axis_name="core", **({"num_cores": cores} if cores else {}))
+
+
 def rows(count, width):
     return pl.BlockSpec((count, width), lambda i, *_: (i, 0))
 

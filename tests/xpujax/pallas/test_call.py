@@ -228,23 +228,12 @@ def test_an_inner_pipeline_once_pallas_is_told_of_a_tpu():
     np.testing.assert_array_equal(found, data(32, 128))
 
 
-def test_a_kernel_on_a_mesh_of_cores_is_refused():
-    make = getattr(pltpu, "TensorCoreMesh", None) or pltpu.create_tensorcore_mesh  # JAX 0.10
-    run = pl.kernel(lambda x, o: pltpu.sync_copy(x, o), out(8, 128), mesh=make(axis_name="c", num_cores=1))
-    with pytest.raises(xpujax.CompileError, match=r"test_call.py:\d+.*pl.kernel"):
-        launches(lambda x: run(x), out(8, 128))
-
-
 def remote_copy(x, o, semaphores):
     pltpu.make_async_remote_copy(x, o, semaphores.at[0], semaphores.at[1], 1).start()
 
 
 def remote_signal(x, o, semaphores):
-    pl.run_scoped(lambda counter: pl.semaphore_signal(counter, device_id=1), pltpu.SemaphoreType.REGULAR)
-
-
-def barrier(x, o, semaphores):
-    pl.semaphore_wait(pltpu.get_barrier_semaphore())
+    pl.run_scoped(lambda counter: pl.semaphore_signal(counter, device_id=(0, 1)), pltpu.SemaphoreType.REGULAR)
 
 
 def load_from_global_memory(x, o, semaphores):
@@ -278,9 +267,11 @@ def bad_format(x, o, semaphores):
 @pytest.mark.parametrize(
     ("body", "problem"),
     [
-        (remote_copy, "dma_start is not supported: a remote copy"),
-        (remote_signal, "semaphore_signal is not supported: it reaches another chip"),
-        (barrier, "get_barrier_semaphore is not supported"),
+        (
+            remote_copy,
+            r"dma_start is not supported: its device_id has 1 indices, and the mesh has the axes \[\]",
+        ),
+        (remote_signal, "semaphore_signal is not supported: its device_id has 2 indices"),
         (load_from_global_memory, "get is not supported: x is left in global memory"),
         (copy_to_an_input, "dma_start is not supported: it writes to the input x"),
         (sort, "sort is not supported"),
