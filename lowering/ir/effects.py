@@ -71,6 +71,7 @@ class CheckSlice(NamedTuple):
     shape: Shape
     axis: int
     stride: int
+    needs_sanitizers: bool = False
 
 
 class Load(NamedTuple):

@@ -5,6 +5,8 @@ Every JAX program imports this module and calls `initialize`, so it loads nothin
 
 from __future__ import annotations
 
+import os
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import jax.stages
@@ -32,6 +34,10 @@ def initialize() -> None:
     """Called by the plugin discovery of JAX, just before it starts its backends."""
     import jax
 
+    if os.environ.get("XPUJAX_PRESENT_AS", "").strip().lower() == "tpu":  # a library may be asking right now
+        from xpujax.presentation import answer_for_kinds
+
+        answer_for_kinds(["cpu"])
     listed = [name.strip().lower() for name in (jax.config.jax_platforms or "").split(",") if name.strip()]
     if PLATFORM not in [*listed, jax.config.read("jax_platform_name")]:
         return

@@ -186,7 +186,7 @@ class Body:
         last = start + (count - 1) * within.stride
         is_outside = (count < 0) | (count > 0) & ((start < 0) | (last >= within.shape[within.axis]))
         self.unit.stays_below(last, within.shape[within.axis])
-        self.unit.fail_if(is_outside, explain, [start, count])
+        self.unit.fail_if(is_outside, explain, [start, count], needs_sanitizers=within.needs_sanitizers)
 
     def _picked(self, memory: Buffer, places: Value) -> Tile:
         index, place = self.unit.temporary(INDEX, places.size), arg(0, places.dtype)

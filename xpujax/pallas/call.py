@@ -38,6 +38,7 @@ def lower(by_jax: Callable[..., Any], context: Any, *operands: Any, **params: An
     jaxpr = params["jaxpr"] if "jaxpr" in params else params["jaxprs"][0]
     name = re.sub(r"\W+", "_", params["name"] or jaxpr.debug_info.func_name).strip("_") or "kernel"
     x64, has_checks = jax.config.jax_enable_x64, pl.enable_debug_checks.value
+    checks_bounds = not getattr(params["compiler_params"], "disable_bounds_checks", False)
     mesh = jax_private.mesh_around(context)
 
     def expand_call(op: Operation) -> Sequence[Value]:
@@ -45,7 +46,7 @@ def lower(by_jax: Callable[..., Any], context: Any, *operands: Any, **params: An
         source = definition(jaxpr).called_from(caller)
         generator = RefView.whole(RefMemory("prng", MemoryKind.BUFFER, U32, (2,), source))
         barrier = RefView.whole(RefMemory("barrier", MemoryKind.SEMAPHORE, I64, (), source))
-        common = Call(name, caller, mesh, is_on_tpu, has_checks, generator, barrier)
+        common = Call(name, caller, mesh, is_on_tpu, has_checks, checks_bounds, generator, barrier)
         with refusing(caller, name, "this call"), cpu_context(), jax.enable_x64(x64), jax.disable_jit(False):
             call = (GridReader if has_grid else CoreMeshReader)(common, jaxpr, params, op).read()
         aliased = [len(call.size_types) + k for k in call.aliases]

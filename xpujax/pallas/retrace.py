@@ -40,6 +40,7 @@ class Call:
     mesh: Mapping[Any, int]  # the axes of the `shard_map` around it
     is_on_tpu: bool  # as `present_as` says
     has_checks: bool  # as `pl.enable_debug_checks` says
+    checks_bounds: bool  # as the compiler's parameters say
     generator: RefView  # the state of `pltpu.prng_random_bits`
     barrier: RefView
     core_axis_name: Any = None

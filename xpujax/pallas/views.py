@@ -45,6 +45,7 @@ class _Axis(NamedTuple):
     size: int
     stride: int
     length: Any = None  # if only the running kernel knows it; `size` is then the most
+    inside: Any = None  # how much of that length lies in the array, if the rest may be a TPU's padding
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,7 @@ class RefView:
     moves: tuple[tuple[Any, int], ...] = ()  # traced indices, each with its stride
     packed: tuple[_Axis, ...] = ()  # after a cast to a wider type, the elements that make up each one
     keys: Any = None  # the type of a ref of random keys, whose words are `packed`
+    clamps: bool = False  # a slice that leaves its axis is moved back in, and only the sanitizers object
 
     @classmethod
     def of(
@@ -90,6 +92,12 @@ class RefView:
     def extents(self) -> list[Any]:
         return [np.int32(x.size) if x.length is None else x.length for x in self.axes + self.packed]
 
+    @property
+    def moved(self) -> list[Any]:
+        """The extents without any padding."""
+        pairs = zip(self.axes + self.packed, self.extents, strict=True)
+        return [extent if axis.inside is None else axis.inside for axis, extent in pairs]
+
     # Transforms
 
     def transformed(self, transforms: Sequence[Any]) -> RefView:
@@ -117,6 +125,9 @@ class RefView:
                 start, count, step = index.start, index.size, index.stride
                 size, length = (axis.size, count) if _is_traced(count) else (int(count), None)
                 axes.append(_Axis(size, axis.stride * step, length))
+                if length is not None and self.memory.kind is MemoryKind.ARRAY and d >= len(indices) - 2:
+                    count = self._without_padding(d, start, count)
+                    axes[-1] = axes[-1]._replace(inside=count)
             elif isinstance(index, RefView) or not hasattr(index, "__index__") or np.ndim(index):
                 raise Unsupported("only a load or a store can index a ref with an array")
             else:
@@ -124,13 +135,27 @@ class RefView:
             if not _stays_inside(start, count, step, axis.size):
                 self._check(d, start, count, step)
             if _is_traced(start):
+                start = jnp.clip(start, 0, axis.size - 1 - (count - 1) * step) if self.clamps else start
                 moves += ((start, axis.stride),)
             else:
                 offset += int(start) * axis.stride
         return dataclasses.replace(self, axes=tuple(axes), offset=offset, moves=moves)
 
+    def _without_padding(self, d: int, start: Any, count: Any) -> Any:
+        """A TPU pads an array's last two axes to whole tiles, to which `emit_pipeline` rounds lengths."""
+        size, packing = self.shape[d], max(32 // self.dtype.bits, 1)
+        is_last = d == len(self.shape) - 1
+        least = 128 if is_last else min(pl.next_power_of_2(size), 8)
+        most = (128 if is_last else 8) * (1 if is_last and d else packing)
+        is_padded = (count % least == 0) & (start + count - size < most)
+        return jnp.where(is_padded, jnp.minimum(count, jnp.maximum(size - start, 1)), count)
+
     def _check(self, axis: int, start: Any, count: Any, step: int = 1) -> None:
-        perform(effects.CheckSlice(self.memory.name, self.shape, axis, step), start, count)
+        perform(
+            effects.CheckSlice(self.memory.name, self.shape, axis, step, self.clamps and _is_traced(start)),
+            start,
+            count,
+        )
 
     def _reshaped(self, shape: Sequence[int]) -> RefView:
         runs: list[_Axis] = []  # of axes that can be walked as one, innermost first

@@ -205,6 +205,12 @@ def test_the_backend_answers_the_very_first_question(first):
     assert done.returncode == 0, done.stderr
 
 
+def test_the_variable_does_not_start_jax_before_the_command_has_chosen_its_backend(tmp_path):
+    (tmp_path / "ask.py").write_text("import jax; print(jax.default_backend(), jax.devices())")
+    done = python("-m", "xpujax", "run", tmp_path / "ask.py", XPUJAX_PRESENT_AS="tpu", JAX_PLATFORMS="")
+    assert done.stdout == "tpu [XpuDevice(id=0)]\n", done.stderr
+
+
 @pytest.mark.parametrize("interpret", [True, pltpu.InterpretParams()])
 def test_an_interpreted_call_is_warned_of_or_else_compiled(interpret):
     def body(x, o):

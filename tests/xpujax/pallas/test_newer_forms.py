@@ -64,6 +64,28 @@ def test_a_pipeline_on_all_of_the_chips_cores(chip, cores):
     assert (kernel.workers, kernel.matrix_flops) == (cores, 2 * x.size * 128)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
+@pytest.mark.parametrize("shape", [(100, 128), (64, 300), (35, 129)])
+def test_a_pipeline_whose_blocks_do_not_divide_the_array(shape, dtype):
+    def body(x, o):
+        block = pl.BlockSpec((32, 128), lambda i, j: (i, j))
+        grid = pl.cdiv(shape[0], 32), pl.cdiv(shape[1], 128)
+        pltpu.emit_pipeline(double, grid=grid, in_specs=[block], out_specs=block)(x, o)
+
+    x = data(*shape, dtype=dtype)
+    assert_array_equal(run(body, x, x, in_specs=[ANY], out_specs=ANY), 2 * x)
+
+
+@pytest.mark.parametrize(("start", "length"), [(30, 3), (24, 16), (32, 8)])
+def test_only_a_tiles_padding_may_be_copied_past_the_end(start, length):
+    def body(lengths, x, o):
+        part = pl.ds(lengths[1], lengths[0])
+        pltpu.sync_copy(x.at[part], o.at[pl.ds(0, lengths[0])])
+
+    with pytest.raises(xpujax.SanitizerError, match="out-of-bounds"):
+        run(body, X, jnp.array([length, start]), X, in_specs=[SMEM, ANY])
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_core_map_closes_over_refs_and_scalars():
     def function(x, amount):
@@ -245,6 +267,22 @@ def test_debug_checks_hold_when_they_are_enabled():
         assert_array_equal(run(body, X, X), X)
         with pytest.raises(xpujax.SanitizerError, match=r"(?s)too large.*pl.debug_check\(x"):
             run(body, X, X + 200)
+
+
+def test_without_bounds_checks_only_the_sanitizers_object_to_a_load():
+    def body(x, o):
+        row = pl.program_id(0) + 1
+        o[...] = jnp.where(row < 32, x[pl.ds(row, 1)], 0)
+
+    settings = {
+        "grid": (32,),
+        "out_specs": rows(1, 128),
+        "compiler_params": pltpu.CompilerParams(disable_bounds_checks=True),
+    }
+    with pytest.raises(xpujax.SanitizerError, match="out-of-bounds index 32"):
+        run(body, X, X, **settings)
+    with xpujax.options(sanitize=False):
+        assert_array_equal(run(body, X, X, **settings), jnp.roll(X, -1, 0).at[-1].set(0))
 
 
 def test_select_ref():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -74,6 +75,13 @@ def _int32(index: Any) -> Any:
     return jnp.asarray(index).astype(jnp.int32)
 
 
+def _shorter(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+    return [
+        jnp.minimum(ours, theirs) if isinstance(ours + theirs, jax.core.Tracer) else min(ours, theirs)
+        for ours, theirs in zip(first, second, strict=True)
+    ]
+
+
 @rule("dma_start")
 def _dma_start(step: GridStep, *leaves: Any, tree: Any, add: bool, device_id_type: Any, **_: Any) -> None:
     *refs, device = tree.unflatten(leaves)
@@ -85,10 +93,7 @@ def _dma_start(step: GridStep, *leaves: Any, tree: Any, add: bool, device_id_typ
             raise Unsupported(f"it writes to the input {target.memory.name}; alias that to an output")
         if source.memory.dtype is not target.memory.dtype or len(source.extents) != len(target.extents):
             raise Unsupported(f"{source.memory.name} and {target.memory.name} hold different types")
-        extents = [
-            jnp.minimum(ours, theirs) if isinstance(ours + theirs, jax.core.Tracer) else min(ours, theirs)
-            for ours, theirs in zip(source.extents, target.extents, strict=True)
-        ]
+        extents, itemsize = _shorter(source.moved, target.moved), target.memory.dtype.itemsize
         views = [view for view in (source, target, departure, arrival) if view]
         if device is not None:
             indices = (index for view in views for index in view.indices)
@@ -98,8 +103,11 @@ def _dma_start(step: GridStep, *leaves: Any, tree: Any, add: bool, device_id_typ
         # On one core, a copy whose source is free again is complete.
         indices = (index for view in views[:3] for index in view.indices)
         perform(effects.StartCopy(*(view.window for view in views[:3])), *extents, *indices)
+        whole = _shorter(source.extents, target.extents)
+        if any(axis.inside is not None for axis in source.axes + target.axes):
+            _post(views[2], [math.prod(whole) - math.prod(extents)], itemsize)
         for semaphore in views[3:]:
-            _post(semaphore, extents, target.memory.dtype.itemsize)
+            _post(semaphore, whole, itemsize)
 
     _with_views(refs, start)
 

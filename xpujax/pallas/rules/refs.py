@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +19,9 @@ from xpujax.pallas.views import RefView
 
 
 @rule("get")
-def _get(_: GridStep, ref: RefView, *indices: Any, tree: Any) -> Any:
-    return ref.load(tree.unflatten(indices))
+def _get(step: GridStep, ref: RefView, *indices: Any, tree: Any) -> Any:
+    """Kernels without bounds checks load past the end, and select the value away."""
+    return dataclasses.replace(ref, clamps=not step.call.checks_bounds).load(tree.unflatten(indices))
 
 
 @rule("swap")
