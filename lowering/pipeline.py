@@ -12,6 +12,7 @@ from xpujax.lowering.importer import Module
 from xpujax.lowering.ir.forms import Form, check_ops
 from xpujax.lowering.ir.graph import Graph
 from xpujax.lowering.loops.deferred_sums import defer_sums
+from xpujax.lowering.loops.dry_runs import note_dry_runs
 from xpujax.lowering.loops.expectations import note_expectations
 from xpujax.lowering.loops.motion import hoist_invariants, sink_expansions
 from xpujax.lowering.loops.prefetch import prefetch_gathers
@@ -90,6 +91,7 @@ PIPELINE = (
     _optional("reduce-scatters", lambda g, c: form_reduce_scatters(g, c.module.partitioning), Form.REAL),
     _optional("count-trips", lambda g, _: count_trips(g), Form.REAL),
     PassSpec("expectations", lambda g, _: note_expectations(g), Form.REAL),
+    _optional("dry-runs", lambda g, c: note_dry_runs(g, c.module.closures, c.chip), Form.REAL),
     _optional("reuse-stacks", lambda g, c: reuse_stacks(g, c.module.donated), Form.REAL),
     _optional("narrow-updates", lambda g, c: narrow_updates(g, c.module.donated), Form.REAL),
     _optional("simplify", lambda g, _: simplify(g), Form.REAL),

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,8 @@ class Module:
     donated: frozenset[int]
     sources: tuple[Source, ...]  # of the parameters
     partitioning: Partitioning = field(default_factory=Partitioning)
+    # By position, a way to read each argument that the function closes over. Only estimates use it.
+    closures: Mapping[int, Callable[[], dtypes.Array]] = field(default_factory=dict)
     on_host: frozenset[int] = frozenset()  # the parameters that lie in the host's memory
 
     def without_tokens(self) -> Module:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -62,7 +63,7 @@ def places_of(launch: Launch) -> Places:
 
 def estimate(launch: Launch, chip: Chip) -> Estimate:
     known, key = _estimates.setdefault(launch.kernel, {}), (chip, places_of(launch))
-    return known.get(key) or known.setdefault(key, _estimate(launch, counts_of(launch.kernel, chip), chip, 1))
+    return known.get(key) or known.setdefault(key, _estimate(launch, _counts(launch, chip, None), chip, 1))
 
 
 def estimate_runs(launch: Launch, chip: Chip, runs: int, probed: Sequence[int] | None = None) -> Estimate:
@@ -113,7 +114,13 @@ def seconds_by_origin(launch: Launch, chip: Chip, probed: Sequence[int] | None =
 
 def _counts(launch: Launch, chip: Chip, probed: Sequence[int] | None) -> Counts:
     kernel = launch.kernel
-    return counts_of(kernel, chip) if probed is None else count(kernel, chip, taken(kernel, chip, probed))
+    if probed is not None:
+        return count(kernel, chip, taken(kernel, chip, probed))
+    if not (kernel.dry_run and (typical := kernel.dry_run())):
+        return counts_of(kernel, chip)
+    counts = count(kernel, chip, taken(kernel, chip, typical.counted))
+    assumed = ((0, typical.assumption),) * bool(typical.assumption)
+    return dataclasses.replace(counts, assumptions=assumed + counts.assumptions)
 
 
 def _scaled(figure: Any, runs: int) -> Any:

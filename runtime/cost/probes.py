@@ -29,8 +29,8 @@ class Probes:
         self.tensors: dict[Launch, Tensor] = {}
         self._chip = program.chip
         for launch in program.launches:
-            if not launch.kernel.stays_in_bounds and counts_of(launch.kernel, program.chip).guessed:
-                rows = _probed(launch.kernel, program.chip).params[-1]
+            if needs_probes(launch.kernel, program.chip):
+                rows = probed(launch.kernel, program.chip).params[-1]
                 storage = Storage(Role.ARGUMENT, rows.nbytes, rows.name, UNKNOWN)
                 self.tensors[launch] = Tensor(storage, I64, (rows.size,))
         arguments = (*program.arguments, *self.tensors.values())
@@ -52,8 +52,12 @@ class Probes:
     def _step(self, step: Step) -> Step:
         if isinstance(step, Launch) and step in self.tensors:
             operands = (*step.operands, self.tensors[step])
-            return dataclasses.replace(step, kernel=_probed(step.kernel, self._chip), operands=operands)
+            return dataclasses.replace(step, kernel=probed(step.kernel, self._chip), operands=operands)
         return map_children(step, self._steps)
+
+
+def needs_probes(kernel: Kernel, chip: Chip) -> bool:
+    return not kernel.stays_in_bounds and bool(counts_of(kernel, chip).guessed)
 
 
 def taken(kernel: Kernel, chip: Chip, counted: Sequence[int]) -> Taken:
@@ -81,7 +85,7 @@ def _sites(kernel: Kernel, chip: Chip) -> list[isa.Instruction]:
 
 
 @functools.lru_cache(256)
-def _probed(kernel: Kernel, chip: Chip) -> Kernel:
+def probed(kernel: Kernel, chip: Chip) -> Kernel:
     sites = enumerate(_sites(kernel, chip))
     registers = {id(x): [var(f"probe{n}.{k}") for k in range(_width(x))] for n, x in sites}
     row = [register for own in registers.values() for register in own]

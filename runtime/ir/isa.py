@@ -557,6 +557,13 @@ class LibraryRoutine:
     transcendentals: int = 0
 
 
+class DryRun(NamedTuple):
+    """What a kernel's probes count on typical data, and what that data assumes."""
+
+    counted: Sequence[int]
+    assumption: str
+
+
 class Peers(NamedTuple):
     """What a kernel with messages knows of the other workers that run it."""
 
@@ -585,6 +592,7 @@ class Kernel:
     faults: tuple[Any, ...] = field(default=(), repr=False)
     library: LibraryRoutine | None = field(default=None, repr=False)  # it stands in for an empty body
     peers: Peers | None = None  # if it has messages
+    dry_run: Callable[[], DryRun | None] | None = field(default=None, repr=False)  # for estimates
 
     @cached_property
     def written(self) -> frozenset[Buffer]:

@@ -184,7 +184,15 @@ class Computation:
             sources = tuple(
                 Source(self.source.frames, argument=path) for path in paths[: len(module.sources)]
             )
-            return dataclasses.replace(module, name=self.name, donated=self.donated, sources=sources)
+            closures = {
+                k: functools.partial(np.asarray, x)
+                for k, x in enumerate(self.consts)
+                if isinstance(x, np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer)
+                if jnp.issubdtype(x.dtype, np.integer) and x.shape == module.graph.params[k].shape
+            }
+            return dataclasses.replace(
+                module, name=self.name, donated=self.donated, sources=sources, closures=closures
+            )
 
         function.__name__ = self.name
         callbacks.install()
