@@ -26,9 +26,9 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def best_times(*calls: Callable[[], Any]) -> list[float]:
+def best_times(*calls: Callable[[], Any], blocks: int = _BLOCKS) -> list[float]:
     """Each call's best time. They take turns in blocks, so that a slow spell hits them all."""
-    rounds = [[min(seconds(call) for _ in range(_CALLS)) for call in calls] for _ in range(_BLOCKS)]
+    rounds = [[min(seconds(call) for _ in range(_CALLS)) for call in calls] for _ in range(blocks)]
     return [min(times) for times in zip(*rounds, strict=True)]
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from xpujax.lowering import importer
+from xpujax.lowering import importer, program_cache
 from xpujax.lowering.dump import dump
 from xpujax.lowering.expand.registry import RULES
 from xpujax.lowering.ir.graph import Graph
@@ -38,15 +39,20 @@ class Compilation:
         self._edited = edited or Edited(module, [], [])  # by the user's passes, before it came here
         self.text = text  # what the module was parsed from; ops that name no source have its lines
         self.options = options or current_options()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._passes: list[Pass] | None = None
+        self._program: Program | None = None
+
+    @functools.cached_property
+    def _imported(self) -> importer.Module:
+        return self._amend(importer.import_module(self.module, RULES))
 
     @property
     def passes(self) -> list[Pass]:
         """Each pass as it ran, with its `name`, `seconds`, `as_text()` and `diff()`."""
         with forks_wait(), self._lock, collector_paused():
             if self._passes is None:
-                imported = self._amend(importer.import_module(self.module, RULES))
+                imported = self._imported
                 passes: Iterator[Pass] = itertools.chain(
                     self._edited.passes, run_passes(imported, self.options)
                 )
@@ -62,10 +68,23 @@ class Compilation:
         return graph
 
     @property
-    def program(self) -> Program:
+    def last_stage(self) -> Program:
+        """What `passes` end in. If `program` came from disk, this is its twin."""
         program = self.passes[-1].after
         assert isinstance(program, Program)
         return program
+
+    @property
+    def program(self) -> Program:
+        with forks_wait(), self._lock, collector_paused():
+            if self._program is None:
+                key = None if self._passes else program_cache.key_of(self._imported, self.options)
+                self._program = program_cache.load(key, self.options.chip) if key else None
+                if self._program is None:
+                    self._program = self.last_stage
+                    if key:
+                        program_cache.save(key, self._program)
+            return self._program
 
     def as_text(self, stage: str = "program") -> str:
         """One of "jaxpr", "stablehlo", "graph", "fused", "kernels", "program" and "llvm"."""

@@ -183,13 +183,18 @@ class Options:
     check_inf: bool = _option("XPUJAX_CHECK_INF", _flag, False)
     threads: int = _option("XPUJAX_THREADS", _whole(1, _MAX_THREADS), _CORES or 1)
     host_cpu: str = _option("XPUJAX_HOST_CPU", _word, "native")
+    quick_start: bool = _option("XPUJAX_QUICK_START", _flag, True)
     cache_dir: str | None = _option("XPUJAX_CACHE_DIR", _path, None)
+
+    @property
+    def compiled(self) -> tuple[tuple[str, Any], ...]:
+        """The options that a compiled program depends on, by name."""
+        return tuple((name, getattr(self, name)) for name, field in _FIELDS.items() if field["compiled"])
 
     @functools.cached_property
     def compile_key(self) -> Hashable:
-        """Stands for the options that a compiled program depends on, and is quick to hash."""
-        values = tuple(getattr(self, name) for name, field in _FIELDS.items() if field["compiled"])
-        return _compile_keys.setdefault((_generation, values), object())
+        """Stands for those, and is quick to hash."""
+        return _compile_keys.setdefault((_generation, self.compiled), object())
 
     @functools.cached_property
     def is_plain(self) -> bool:

@@ -19,6 +19,7 @@ from xpujax.runtime.native.abi import Run as Word
 from xpujax.runtime.native.commands import CommandList
 from xpujax.runtime.native.driver import driver
 from xpujax.runtime.native.host import Host, host
+from xpujax.runtime.native.warmup import Warmup
 
 # As plain numbers: a tiny run is over in the time that a few look-ups in an enum take.
 _BASES, _VISITS, _SCRATCH, _THREADS, _WORDS = map(
@@ -44,6 +45,7 @@ class Executor:
     def __init__(self, program: Program, target: Host | None = None) -> None:
         self.program, self.target = program, target or host()
         self.commands = CommandList(program, self.target)
+        self.warmup = Warmup(program.steps, self.commands.kernels)
         self.driver = driver()
         self.has_log = any(map(signals.sends_signals, program.launches))
         self.prints = any(site.error is None for launch in program.launches for site in launch.sites)
@@ -114,6 +116,7 @@ class Run:
 
     def __init__(self, executor: Executor, arena: Array, threads: int) -> None:
         self.executor, self.program, self._commands = executor, executor.program, executor.commands
+        executor.warmup.count_run()
         self.blocks = blocks = executor.blocks.copy()
         self._state = state = executor.state[:]
         self._address = address = state.buffer_info()[0]

@@ -34,7 +34,7 @@ class Opcode(enum.IntEnum):
     """The first word of a plan's record; the comments give the others."""
 
     PAUSE = 0  # back to Python
-    LAUNCH = 1  # function, operands, clusters, whether to use several threads
+    LAUNCH = 1  # where the function's address is, operands, clusters, whether to use several threads
     JUMP = 2  # record
     REPEAT = 3  # trips, the record after the loop
     SWITCH = (

@@ -1,4 +1,4 @@
-"""Keeps object code, and the rows of searches, on disk from one process to the next.
+"""Keeps object code, compiled programs and the rows of searches, on disk from one process to the next.
 
 An entry appears whole or not at all, and carries a checksum of its key and contents, so processes need
 no lock and a damaged entry is only a miss. A folder that cannot be used costs time and nothing else.
@@ -20,18 +20,28 @@ from xpujax.runtime.native.host import Host
 from xpujax.runtime.options import current_options
 
 MOST_BYTES = 256 << 20
+_MOST_ENTRIES = 16_384  # each process that writes one looks through them all
 _SUFFIX = ".xpucode"
 _CHECKSUM_BYTES = 32
 _written: dict[Path, int] = {}  # by this process, since it last trimmed each folder
 
 
 @functools.cache
-def _version() -> str:
-    """The runtime's own source stands for its version, so that an edited checkout never meets old code."""
-    digest, root = hashlib.sha256(llvmlite.__version__.encode()), Path(__file__).parents[1]
-    for path in sorted([*root.rglob("*.py"), *root.rglob("*.ll")]):
+def version_of(package: Path) -> str:
+    """A package's own source stands for its version, so that an edited checkout never meets old entries."""
+    digest = hashlib.sha256()
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.ll")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+@functools.cache
+def version() -> str:
+    return f"{llvmlite.__version__} {version_of(Path(__file__).parents[1])}"
+
+
+def is_on() -> bool:
+    return _folder() is not None
 
 
 def _folder() -> Path | None:
@@ -41,9 +51,13 @@ def _folder() -> Path | None:
     return None if chosen.lower() in ("off", "0", "false", "no") else Path(chosen)
 
 
+def code_name(name: str, target: Host) -> str:
+    return f"{version()} {target} {name}"
+
+
 def cached(name: str, target: Host, make: Callable[[], bytes]) -> bytes:
     """What `make` gives, for a `name` that says all about it."""
-    full_name = f"{_version()} {target} {name}"
+    full_name = code_name(name, target)
     contents = load(full_name)
     if contents is None:
         save(full_name, contents := make())
@@ -67,7 +81,7 @@ def load(name: str) -> bytes | None:
 
 def save(name: str, contents: bytes) -> None:
     folder, key = _folder(), _key(name)
-    if folder is not None:
+    if folder is not None and len(contents) <= MOST_BYTES // 4:
         with contextlib.suppress(OSError):
             _store(folder / f"{key}{_SUFFIX}", _checksum(key, contents) + contents)
 
@@ -102,6 +116,6 @@ def _trim(folder: Path) -> None:
                 entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
     room = MOST_BYTES * 3 // 4
     for _, size, path in sorted(entries, reverse=True):
-        room -= size
+        room -= max(size, MOST_BYTES // _MOST_ENTRIES)
         if room < 0:
             Path(path).unlink(missing_ok=True)

@@ -29,30 +29,30 @@ held_over_forks(ffi.lib._lock)  # the collector takes it, to unload a kernel
 _LIBRARIES_PER_LINKER = 64
 _link_lock = threading.Lock()
 _library_numbers = itertools.count()
-_idle_backends: dict[Host, list[tuple[Any, Any]]] = collections.defaultdict(list)
+_idle_backends: dict[tuple[Host, bool], list[tuple[Any, Any]]] = collections.defaultdict(list)
 
 
-def _target_machine(target: Host) -> Any:
+def _target_machine(target: Host, is_quick: bool = False) -> Any:
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=0 if is_quick else 2, reloc="pic", codemodel="small"
     )
 
 
 @contextlib.contextmanager
-def _backend(target: Host) -> Iterator[tuple[Any, Any]]:
+def _backend(target: Host, is_quick: bool) -> Iterator[tuple[Any, Any]]:
     """A target machine and a pass builder that no other thread is using."""
     try:
-        machine, builder = _idle_backends[target].pop()
+        machine, builder = _idle_backends[target, is_quick].pop()
     except IndexError:
-        machine = _target_machine(target)
+        machine = _target_machine(target, is_quick)
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0))
     yield machine, builder
-    _idle_backends[target].append((machine, builder))
+    _idle_backends[target, is_quick].append((machine, builder))
 
 
-def compile_object(text: str, target: Host) -> bytes:
+def compile_object(text: str, target: Host, is_quick: bool = False) -> bytes:
     """Of LLVM's middle end only SROA runs: the translator has already vectorised."""
-    with _backend(target) as (machine, builder):
+    with _backend(target, is_quick) as (machine, builder):
         context = llvm.create_context()
         try:
             module = llvm.parse_assembly(text, context)

@@ -96,14 +96,14 @@ class CommandList:
                 case Launch() if step.kernel.peers:  # Python resumes each unit by the last of these
                     self._add(step, Opcode.PAUSE)
                     past = self._add(None, Opcode.JUMP)
-                    self._add(None, Opcode.LAUNCH, self.kernels[step.kernel].address, self._next_operands, 1)
+                    self._add(None, Opcode.LAUNCH, self.kernels[step.kernel].entry, self._next_operands, 1)
                     self._land(past)
                     self._next_operands += 16 * len(step.operands)
                 case Launch():
                     native, clusters = self.kernels[step.kernel], step.kernel.clusters
-                    shared = clusters > 1 and native.work >= WORTH_SHARING
+                    shared = clusters > 1 and not step.kernel.in_order and native.work.total >= WORTH_SHARING
                     self.is_parallel |= shared
-                    self._add(step, Opcode.LAUNCH, native.address, self._next_operands, clusters, shared)
+                    self._add(step, Opcode.LAUNCH, native.entry, self._next_operands, clusters, shared)
                     self._next_operands += 16 * len(step.operands)
                 case HostStep() | Start() | Wait():
                     self._add(step, Opcode.PAUSE)

@@ -297,7 +297,8 @@ control:
     i64 $SWITCH, label %choose
   ]
 kernel:
-  %function = inttoptr i64 %a to ptr
+  %function.at = inttoptr i64 %a to ptr
+  %function = load atomic ptr, ptr %function.at acquire, align 8
   %operands = inttoptr i64 %b to ptr
   %is.small = icmp eq i64 %c, 1 ; a loop of such launches is mostly the cost of starting them
   br i1 %is.small, label %direct, label %dealt

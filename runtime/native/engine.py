@@ -1,39 +1,79 @@
-"""Gives each kernel its native code. Equal kernels compile once, and different ones side by side."""
+"""Gives each kernel its native code. Equal kernels compile once, and different ones side by side.
+
+LLVM's quickest code takes a quarter of the time to make, and most kernels run once. So a kernel starts with
+that, and `warmup.py` has it replaced by optimized code if it turns out to be hot.
+"""
 
 from __future__ import annotations
 
 import collections
 import concurrent.futures
 import contextvars
+import ctypes
 import functools
 import hashlib
-import json
+import pickle
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from xpujax.runtime.forks import forks_wait
 from xpujax.runtime.ir.isa import Kernel
-from xpujax.runtime.native.cache import cached
+from xpujax.runtime.native import cache
 from xpujax.runtime.native.codegen import compile_object, link
 from xpujax.runtime.native.host import Host
 from xpujax.runtime.native.kernel import ENTRY, translate
 from xpujax.runtime.native.routines import is_routine, write_routine
+from xpujax.runtime.native.work import Work
 from xpujax.runtime.options import current_options
 
 _KEPT_KERNELS = 128  # beyond those that live executables hold; each takes about 50 KB
-_MOST_THREADS = 8  # translating holds the GIL for about a quarter of a kernel's time
+_MOST_THREADS = 8  # translating holds the GIL, which leaves little for more
+_WORK_TO_OPTIMIZE_A_LINE = 400_000  # scalar operations that quick code loses as much time on
+_MOST_QUICK_LINES = 8_000  # quick code gives each value a place of its own on the stack
 _lock = threading.RLock()
 _routine_lock = threading.Lock()
 
 
-@dataclass(frozen=True, eq=False)
-class NativeKernel:
-    address: int
+class _Object(NamedTuple):
+    """A kernel's object code, with what loading it has to know."""
+
+    code: bytes
     scratch_bytes: int
-    work: int
-    library: Any  # the code is unloaded with it
+    work: Work
+    routines: list[str]
+    text: str | None  # if the code is quick, the IR that it came from
+
+
+class NativeKernel:
+    """The driver reads the code's address from `entry` at each launch, so it can change during a run."""
+
+    def __init__(self, kernel: Kernel, fingerprint: str, target: Host) -> None:
+        self._target, self._name = target, cache.code_name(fingerprint, target)
+        self._libraries: list[Any] = []  # code is unloaded with its library
+        self._address = ctypes.c_int64()
+        self.entry = ctypes.addressof(self._address)
+        stored = cache.load(self._name)
+        self._link(pickle.loads(stored) if stored else self._saved(_compile(kernel, target)))
+        self.scratch_bytes, self.work = self._object.scratch_bytes, self._object.work
+
+    @property
+    def is_quick(self) -> bool:
+        return self._object.text is not None
+
+    def optimize(self) -> None:
+        if text := self._object.text:
+            self._link(self._saved(self._object._replace(code=compile_object(text, self._target), text=None)))
+
+    def _saved(self, made: _Object) -> _Object:
+        cache.save(self._name, pickle.dumps(made))
+        return made
+
+    def _link(self, made: _Object) -> None:
+        with _routine_lock:  # a second copy would be dropped, and unloaded, while kernels still call it
+            routines = {name: _routine(name, self._target)[name] for name in made.routines}
+        self._libraries.append(library := link(made.code, [ENTRY], routines))
+        self._address.value, self._object = library[ENTRY], made._replace(code=b"")
 
 
 _kernels: collections.OrderedDict[tuple[str, Host], NativeKernel] = collections.OrderedDict()
@@ -41,15 +81,13 @@ _kernels: collections.OrderedDict[tuple[str, Host], NativeKernel] = collections.
 
 def load_kernels(kernels: Sequence[Kernel], target: Host) -> dict[Kernel, NativeKernel]:
     keys = {kernel: (_fingerprint(kernel), target) for kernel in dict.fromkeys(kernels)}
+    options, context = current_options(), contextvars.copy_context()
     with forks_wait(), _lock:
         missing = {key: kernel for kernel, key in keys.items() if key not in _kernels}
-        context, threads = (
-            contextvars.copy_context(),
-            min(current_options().threads, len(missing), _MOST_THREADS),
-        )
+        threads = min(options.threads, len(missing), _MOST_THREADS)
 
         def load(key: tuple[str, Host]) -> NativeKernel:
-            return context.copy().run(_load, missing[key], *key)
+            return context.copy().run(NativeKernel, missing[key], *key)
 
         # Python starts no threads once its main one has ended.
         if threads > 1 and threading.main_thread().is_alive():
@@ -60,6 +98,8 @@ def load_kernels(kernels: Sequence[Kernel], target: Host) -> dict[Kernel, Native
         loaded = {kernel: _kernels[key] for kernel, key in keys.items()}
         for key in keys.values():
             _kernels.move_to_end(key)
+            if not options.quick_start:
+                _kernels[key].optimize()
         while len(_kernels) > _KEPT_KERNELS:
             _kernels.popitem(last=False)
     return loaded
@@ -69,24 +109,21 @@ def _fingerprint(kernel: Kernel) -> str:
     return hashlib.sha256(repr(kernel).encode()).hexdigest()
 
 
-def _load(kernel: Kernel, fingerprint: str, target: Host) -> NativeKernel:
-    header, _, code = cached(fingerprint, target, lambda: _compile(kernel, target)).partition(b"\n")
-    scratch_bytes, work, names = json.loads(header)
-    with _routine_lock:  # a second copy would be dropped, and unloaded, while kernels still call it
-        routines = {name: _routine(name, target)[name] for name in names}
-    library = link(code, [ENTRY], routines)
-    return NativeKernel(library[ENTRY], scratch_bytes, work, library)
-
-
-def _compile(kernel: Kernel, target: Host) -> bytes:
-    """A line of what loading has to know, then the object code."""
-    translation = translate(kernel, target)
-    routines = list(filter(is_routine, translation.function.externals))
-    header = json.dumps([translation.scratch_bytes, translation.work, routines])
-    return f"{header}\n".encode() + compile_object(translation.function.text(), target)
+def _compile(kernel: Kernel, target: Host) -> _Object:
+    function, scratch_bytes, work = translate(kernel, target)
+    text = function.text()
+    lines = text.count("\n")
+    is_quick = (
+        current_options().quick_start
+        and lines <= _MOST_QUICK_LINES
+        and work.own < lines * _WORK_TO_OPTIMIZE_A_LINE
+    )
+    code, routines = compile_object(text, target, is_quick), list(filter(is_routine, function.externals))
+    return _Object(code, scratch_bytes, work, routines, text if is_quick else None)
 
 
 @functools.cache
 def _routine(name: str, target: Host) -> Any:
-    code = cached(name, target, lambda: compile_object(write_routine(name, target).text(), target))
+    """These are always optimized: quick code for a product is six times as slow."""
+    code = cache.cached(name, target, lambda: compile_object(write_routine(name, target).text(), target))
     return link(code, [name], {})

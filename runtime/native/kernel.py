@@ -12,7 +12,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from xpujax.runtime.errors import VerifyError, unknown
 from xpujax.runtime.ir import isa
@@ -27,7 +27,7 @@ from xpujax.runtime.native.mma import mma
 from xpujax.runtime.native.nest import Nest, scalars, unless_empty
 from xpujax.runtime.native.prefetch import prefetch
 from xpujax.runtime.native.rewrites import rewritten_body
-from xpujax.runtime.native.work import is_one_loop, work_of
+from xpujax.runtime.native.work import Work, is_one_loop, work_of
 from xpujax.runtime.sanitize.bounds import guarded
 
 ENTRY = "kernel"
@@ -35,11 +35,10 @@ _POLL_EVERY = 1 << 20  # scalar operations, roughly
 _ABANDONED = -1  # in place of a barrier's number: the core was stopped, since a fault is held
 
 
-@dataclass(frozen=True)
-class Translation:
+class Translation(NamedTuple):
     function: Function
     scratch_bytes: int  # what each host thread needs
-    work: int  # roughly, in scalar operations
+    work: Work
 
 
 def translate(kernel: isa.Kernel, host: Host) -> Translation:
@@ -104,7 +103,7 @@ class _Translator:
             with f.when(self._is_held()), f.when(f.compare("eq", self.cluster, self.kernel.clusters - 1)):
                 self._claim_stop()
         workers = self.kernel.clusters * self.kernel.cores
-        return Translation(f, self.scratch_bytes, 0 if self.kernel.in_order else work_of(self.body, workers))
+        return Translation(f, self.scratch_bytes, work_of(self.body, workers))
 
     # Memory
 
@@ -222,7 +221,7 @@ class _Translator:
         self.f.leave_unless(condition(), after)
         yield
         self.block(body, counter)
-        work = min(work_of(body, 1) + 1, _POLL_EVERY)
+        work = min(work_of(body, 1).total + 1, _POLL_EVERY)
         if most_trips * work > _POLL_EVERY or any(step.blocks for step in body):
             self._poll(work)
         self.f.jump(head, after)

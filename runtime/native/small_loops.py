@@ -58,7 +58,7 @@ def _is_small(loop: Repeat, body_of: Callable[[Kernel], Block]) -> bool:
     return (
         not any(kernel.library for kernel in kernels)
         and all(
-            kernel.stays_in_bounds and (kernel.clusters == 1 or work_of(kernel.body, 1) < WORTH_SHARING)
+            kernel.stays_in_bounds and (kernel.clusters == 1 or work_of(kernel.body, 1).total < WORTH_SHARING)
             for kernel in kernels
         )
         and all(is_one_loop(body_of(kernel)) for kernel in kernels)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from xpujax.runtime.ir import isa
 from xpujax.runtime.ir.expr import postorder
@@ -11,19 +12,30 @@ from xpujax.runtime.ir.walk import find
 WORTH_SHARING = 150_000  # scalar operations; a smaller launch is over before another thread gets to it
 
 
-def work_of(block: isa.Block, workers: int) -> int:
-    """An estimate that only decides whether to wake other threads for a launch, and how often to poll."""
-    total = 0
+class Work(NamedTuple):
+    """Scalar operations, roughly. They only decide how the host goes about a launch."""
+
+    total: int
+    own: int  # outside the routines that kernels share
+
+
+def work_of(block: isa.Block, workers: int) -> Work:
+    total = own = 0
     for step in block:
         if isinstance(step, isa.Spread):
-            total += math.prod(counter.hi + 1 for counter in step.counters) * work_of(step.body, 1)
+            times, parts = math.prod(counter.hi + 1 for counter in step.counters), [work_of(step.body, 1)]
         elif step.blocks:
             trips = (step.stop.hi - step.start.lo) // step.step if isinstance(step, isa.For) else 8
-            total += min(max(trips, 1), 1 << 20) * sum(work_of(inner, workers) for inner in step.blocks)
+            times, parts = min(max(trips, 1), 1 << 20), [work_of(inner, workers) for inner in step.blocks]
         else:
-            operations = len(postorder(step.computed)) + 1
-            total += workers * (math.prod(extent.hi for extent in step.extents) * operations + 16)
-    return total
+            operations = math.prod(extent.hi for extent in step.extents) * (len(postorder(step.computed)) + 1)
+            times, parts = (
+                workers,
+                [Work(operations + 16, 16 if isinstance(step, isa.Mma) else operations + 16)],
+            )
+        total += times * sum(part.total for part in parts)
+        own += times * sum(part.own for part in parts)
+    return Work(total, own)
 
 
 def is_one_loop(body: isa.Block) -> bool:

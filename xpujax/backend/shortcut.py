@@ -73,5 +73,6 @@ class Shortcut:
 
     def run(self, arguments: list[Any]) -> list[Array] | None:
         """None, and nothing has run, if an argument is missing or the host has no memory."""
+        self._executor.warmup.count_run()
         results = [*itertools.starmap(np.empty, self._types)]
         return results if self._rerun(self._record, arguments, results) else None

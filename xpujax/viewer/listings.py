@@ -33,14 +33,15 @@ class Listings:
     def __init__(self, compilation: Compilation, lines: Lines, numbers: Mapping[Step, Sequence[int]]) -> None:
         self.compilation, self.lines = compilation, lines
         self.actions: dict[Hashable, list[int]] = collections.defaultdict(list)
-        for step in walk(compilation.program.steps):
+        twins = zip(walk(compilation.last_stage.steps), walk(compilation.program.steps), strict=True)
+        for step, reported in twins:
             keys: list[Hashable] = [self._key(step)]
             if isinstance(step, Launch):
                 keys += [step.kernel, id(step.sources)]
             elif isinstance(step, Wait):
                 keys.append((step.collective.route, step.source))
             for key in keys:
-                self.actions[key] += numbers.get(step, ())
+                self.actions[key] += numbers.get(reported, ())
 
     def stages_and_passes(self) -> dict[str, Any]:
         compilation, ended_by = self.compilation, {last: stage for stage, last in STAGES.items()}

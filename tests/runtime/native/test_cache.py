@@ -58,7 +58,7 @@ def test_an_entry_under_another_name_is_not_used(folder):
 def test_the_cpu_and_the_version_are_in_the_key(folder, monkeypatch):
     cache.cached("k", host(), lambda: b"first")
     assert cache.cached("k", dataclasses.replace(host(), cpu="other"), lambda: b"second") == b"second"
-    monkeypatch.setattr(cache, "_version", lambda: "next")
+    monkeypatch.setattr(cache, "version", lambda: "next")
     assert cache.cached("k", host(), lambda: b"third") == b"third"
 
 
