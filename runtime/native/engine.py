@@ -14,9 +14,10 @@ import functools
 import hashlib
 import pickle
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
+from xpujax.runtime.collector import collector_paused
 from xpujax.runtime.forks import forks_wait
 from xpujax.runtime.ir.isa import Kernel
 from xpujax.runtime.native import cache
@@ -29,10 +30,11 @@ from xpujax.runtime.options import current_options
 
 _KEPT_KERNELS = 128  # beyond those that live executables hold; each takes about 50 KB
 _MOST_THREADS = 8  # translating holds the GIL, which leaves little for more
-_WORK_TO_OPTIMIZE_A_LINE = 400_000  # scalar operations that quick code loses as much time on
+_WORK_TO_OPTIMIZE_A_LINE = 1_500_000  # scalar operations that quick code loses as much time on
 _MOST_QUICK_LINES = 8_000  # quick code gives each value a place of its own on the stack
 _lock = threading.RLock()
-_routine_lock = threading.Lock()
+
+T = TypeVar("T")
 
 
 class _Object(NamedTuple):
@@ -48,14 +50,13 @@ class _Object(NamedTuple):
 class NativeKernel:
     """The driver reads the code's address from `entry` at each launch, so it can change during a run."""
 
-    def __init__(self, kernel: Kernel, fingerprint: str, target: Host) -> None:
-        self._target, self._name = target, cache.code_name(fingerprint, target)
+    def __init__(self, name: str, made: _Object, target: Host) -> None:
+        self.scratch_bytes, self.work = made.scratch_bytes, made.work
+        self._name, self._target = name, target
         self._libraries: list[Any] = []  # code is unloaded with its library
         self._address = ctypes.c_int64()
         self.entry = ctypes.addressof(self._address)
-        stored = cache.load(self._name)
-        self._link(pickle.loads(stored) if stored else self._saved(_compile(kernel, target)))
-        self.scratch_bytes, self.work = self._object.scratch_bytes, self._object.work
+        self._link(made)
 
     @property
     def is_quick(self) -> bool:
@@ -63,46 +64,51 @@ class NativeKernel:
 
     def optimize(self) -> None:
         if text := self._object.text:
-            self._link(self._saved(self._object._replace(code=compile_object(text, self._target), text=None)))
-
-    def _saved(self, made: _Object) -> _Object:
-        cache.save(self._name, pickle.dumps(made))
-        return made
+            made = self._object._replace(code=compile_object(text, self._target), text=None)
+            cache.save(self._name, pickle.dumps(made))
+            self._link(made)
 
     def _link(self, made: _Object) -> None:
-        with _routine_lock:  # a second copy would be dropped, and unloaded, while kernels still call it
-            routines = {name: _routine(name, self._target)[name] for name in made.routines}
+        routines = {name: _routine(name, self._target)[name] for name in made.routines}
         self._libraries.append(library := link(made.code, [ENTRY], routines))
         self._address.value, self._object = library[ENTRY], made._replace(code=b"")
 
 
-_kernels: collections.OrderedDict[tuple[str, Host], NativeKernel] = collections.OrderedDict()
+_kernels: collections.OrderedDict[str, NativeKernel] = collections.OrderedDict()
 
 
 def load_kernels(kernels: Sequence[Kernel], target: Host) -> dict[Kernel, NativeKernel]:
-    keys = {kernel: (_fingerprint(kernel), target) for kernel in dict.fromkeys(kernels)}
-    options, context = current_options(), contextvars.copy_context()
-    with forks_wait(), _lock:
-        missing = {key: kernel for kernel, key in keys.items() if key not in _kernels}
-        threads = min(options.threads, len(missing), _MOST_THREADS)
-
-        def load(key: tuple[str, Host]) -> NativeKernel:
-            return context.copy().run(NativeKernel, missing[key], *key)
-
-        # Python starts no threads once its main one has ended.
-        if threads > 1 and threading.main_thread().is_alive():
-            with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-                _kernels.update(zip(missing, pool.map(load, missing), strict=True))
-        else:
-            _kernels.update((key, load(key)) for key in missing)
-        loaded = {kernel: _kernels[key] for kernel, key in keys.items()}
-        for key in keys.values():
-            _kernels.move_to_end(key)
-            if not options.quick_start:
-                _kernels[key].optimize()
+    with forks_wait(), _lock, collector_paused():
+        names = {kernel: cache.code_name(_fingerprint(kernel), target) for kernel in dict.fromkeys(kernels)}
+        missing = {name: kernel for kernel, name in names.items() if name not in _kernels}
+        objects = _side_by_side(lambda name: _object(name, missing[name], target), missing)
+        _side_by_side(lambda name: _routine(name, target), {x for made in objects for x in made.routines})
+        for name, made in zip(missing, objects, strict=True):
+            _kernels[name] = NativeKernel(name, made, target)
+        loaded = {kernel: _kernels[name] for kernel, name in names.items()}
+        for name in names.values():
+            _kernels.move_to_end(name)
+            if not current_options().quick_start:
+                _kernels[name].optimize()
         while len(_kernels) > _KEPT_KERNELS:
             _kernels.popitem(last=False)
     return loaded
+
+
+def _side_by_side(make: Callable[[str], T], names: Collection[str]) -> list[T]:
+    threads, context = min(current_options().threads, len(names), _MOST_THREADS), contextvars.copy_context()
+    # Python starts no threads once its main one has ended.
+    if threads < 2 or not threading.main_thread().is_alive():
+        return list(map(make, names))
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(lambda name: context.copy().run(make, name), names))
+
+
+def _object(name: str, kernel: Kernel, target: Host) -> _Object:
+    if stored := cache.load(name):
+        return cast(_Object, pickle.loads(stored))
+    cache.save(name, pickle.dumps(made := _compile(kernel, target)))
+    return made
 
 
 def _fingerprint(kernel: Kernel) -> str:
