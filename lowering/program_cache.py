@@ -59,7 +59,8 @@ def save(key: str, program: Program) -> None:
 def load(key: str, chip: Chip) -> Program | None:
     if (entry := cache.load(key)) is None:
         return None
-    program = _Reader(*pickle.loads(entry), chip).load()
+    expressions, body = pickle.loads(entry)
+    program = _Reader(expressions, body, chip).load()
     assert isinstance(program, Program)
     return program
 

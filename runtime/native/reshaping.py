@@ -21,6 +21,7 @@ from xpujax.runtime.native.widths import LONGEST_BODY, SHORT_STRIDE, vector_dime
 _LANES = 8
 _LONG_ROW = 128  # elements, beside which starting a row costs nothing
 _ROW_COST = 6  # of starting a row, in vector operations
+_FEW_TERMS = 4
 _WORTHWHILE = 1.15  # the gain below which a layout is left alone
 
 Tiled: TypeAlias = isa.Dma | isa.Map | isa.Reduce
@@ -32,7 +33,7 @@ def reshape(block: Block) -> Block:
 
 def _reshaped(step: Instruction) -> Instruction:
     if isinstance(step, Tiled) and is_order_free(step):
-        return _along_best_dimension(step)
+        return _along_best_dimension(_unrolled(step, _folded(step)) if _is_short_fold(step) else step)
     return isa.map_blocks(step, reshape)
 
 
@@ -66,6 +67,19 @@ def _moving(step: Tiled) -> list[int]:
 
 def _folded(step: Tiled) -> list[int]:
     return [d for d in _moving(step) if d in step.dimensions] if isinstance(step, isa.Reduce) else []
+
+
+def _is_short_fold(step: Tiled) -> bool:
+    """Whether it has so few terms, one after another, that the loop over them costs as much as they do."""
+    folded = _folded(step)
+    if (
+        not folded
+        or vector_dimension(step.shape) in folded
+        or not all(step.shape[d].is_const for d in folded)
+    ):
+        return False
+    terms = math.prod(step.shape[d].hi for d in folded)
+    return terms <= _FEW_TERMS and terms * len(postorder(step.computed)) <= LONGEST_BODY // 4
 
 
 def _along_best_dimension(step: Tiled) -> Tiled:
@@ -207,15 +221,15 @@ def _unrolled(step: Tiled, dimensions: Sequence[int]) -> isa.Map:
 
 def _totals(step: isa.Reduce, unroller: _Unroller, positions: Sequence[Sequence[int]]) -> tuple[Expr, ...]:
     """An unrolled reduction's results, summed in the order that `isa.Reduce` specifies."""
-    assert vector_dimension(step.shape) == unroller.dimensions[-1]
+    lanes = step.lanes if vector_dimension(step.shape) == unroller.dimensions[-1] else 1
     init = unroller.values(step.init, positions[0])
-    partials = [init] * step.lanes
+    partials = [init] * lanes
     if step.resume is not FALSE:
         partials[0] = tuple(
             select(step.resume, unroller.read(t), x) for t, x in zip(step.totals, init, strict=True)
         )
     for position in positions:
-        at = position[-1] % step.lanes
+        at = position[-1] % lanes
         partials[at] = call(step.combine, [*partials[at], *unroller.values(step.values, position)])
     while (half := len(partials) // 2) > 0:
         partials = [call(step.combine, [*partials[k], *partials[k + half]]) for k in range(half)]

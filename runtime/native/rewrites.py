@@ -16,6 +16,7 @@ from xpujax.runtime.ir.isa_text import kernel_text
 from xpujax.runtime.ir.program import Program
 from xpujax.runtime.native.forwarding import forward
 from xpujax.runtime.native.host import Host
+from xpujax.runtime.native.pieces import read_pieces_in_place
 from xpujax.runtime.native.reshaping import reshape
 from xpujax.runtime.native.small_loops import merge_small_loops
 from xpujax.runtime.native.summing_loops import rearrange_sums
@@ -24,6 +25,7 @@ from xpujax.runtime.sanitize.bounds import guarded
 # These run only when a kernel is translated, so code that is found in a cache costs none of them.
 _OF_KERNELS: dict[str, Callable[[Kernel], Block]] = {
     "host-forwarding": forward,
+    "host-pieces": read_pieces_in_place,
     "host-summing-loops": lambda kernel: rearrange_sums(kernel.body),
     "host-reshaping": lambda kernel: reshape(kernel.body),
 }

@@ -113,6 +113,17 @@ CASES = {
             "top_k": lambda x: lax.top_k(x * x, 5),
         },
     ),
+    "host-pieces": (
+        WIDE,
+        {
+            "concatenation": lambda x: jnp.concatenate([x[:, :70], -x[:, 100:133]], -1),
+            "three parts": lambda x: (
+                jnp.concatenate([x[:, :40], x[:, 50:51], x[:, 60:99] * 2], -1) + x[:, :80]
+            ),
+            "padding": lambda x: jnp.pad(x[:, :90], ((0, 0), (3, 17)), constant_values=2),
+            "rotation": lambda x: jnp.concatenate([-x[:, 24:64], x[:, :24]], -1) * jnp.arange(64),
+        },
+    ),
     "host-summing-loops": (
         WIDE[:1],
         {
@@ -131,6 +142,7 @@ CASES = {
             "three interleaved": lambda x: jnp.stack([x * 2, x + 1, -x], -1).astype(jnp.bfloat16),
             "complex": lambda x: lax.complex(x, x * x) * lax.complex(-x, x),
             "small products": small_products,
+            "few terms": lambda x: (x[:30].reshape(10, 3, -1).sum(1), x[:32].reshape(8, 2, 2, -1).argmax(1)),
             "softmax of short rows": lambda x: jax.nn.softmax(x[:, :60].reshape(len(x), -1, 3) @ x[:3, :12]),
             "pallas": lambda x: in_pallas(x[:, :3]),
         },
@@ -200,6 +212,17 @@ def doubled(shape, source, target):
     return isa.Map(tuple(map(const, shape)), (source,), (target,), (arg(0, F32) + arg(0, F32),))
 
 
+def in_pieces(staged, second_at, source=X, between=()):
+    """Eight elements, as four and the rest."""
+    pieces = copy(staged, source, 4), copy(staged, source, 8 - second_at, second_at, 50)
+    return [
+        *pieces,
+        *between,
+        doubled([8], Tile(staged, ZERO, (1,)), Tile(B, ZERO, (1,))),
+        copy(OUT, B, 8, 20),
+    ]
+
+
 STORE = isa.Dma((const(4), const(4)), Tile(OUT, TRIP * 16, (4, 1)), Tile(B, ZERO, (4, 1)), wait=True)
 NEAR_MISSES = {
     "a window reads what a longer copy left": [
@@ -218,6 +241,12 @@ NEAR_MISSES = {
         doubled([64, 3], Tile(A, ZERO, (1, 64)), Tile(B, ZERO, (1, 1))),
         copy(OUT, B),
     ],
+    "pieces overlap": in_pieces(A, 3),
+    "a piece is overwritten at its source": [
+        copy(OUT, X),
+        *in_pieces(A, 4, OUT, between=[copy(OUT, X, start=9, size=8)]),
+    ],
+    "pieces are read twice": [*in_pieces(A, 4), copy(OUT, A, 8, 100)],
     "a barrier orders stores": [
         copy(BOARD, X, 128, CORE * 128, CORE * 128),
         copy(A, X, 4, start=CORE * 4),
@@ -256,7 +285,7 @@ def test_rewrites_are_dumped_and_disabled_by_name(tmp_path):
         {x.stem[3:]: x.read_text() for x in sorted(folder.glob("*-host-*"))}
         for folder in sorted(tmp_path.iterdir())
     )
-    assert (tuple(whole), tuple(part)) == (HOST_REWRITES, ("host-summing-loops", "host-reshaping"))
+    assert (tuple(whole), tuple(part)) == (HOST_REWRITES, HOST_REWRITES[1:-1])
     assert whole["host-forwarding"].count("dma") < part["host-reshaping"].count("dma")
     assert "kernel loop(" in whole["host-small-loops"]
 
