@@ -8,7 +8,6 @@ import functools
 import multiprocessing
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,10 +15,9 @@ import jax
 
 import xpujax
 from benchmarks import applications, assorted, workloads
-from benchmarks.timing import best_times, seconds, steady_allocator, summary
+from benchmarks.timing import best_times, seconds, settle, steady_allocator, summary
 
 NAMES = [*workloads.WORKLOADS, *applications.PROGRAMS, *assorted.PROGRAMS]
-_SETTLING_SECONDS = 0.05  # of idleness, in which no work of one side is left to slow the other's
 
 
 def both_sides(name: str) -> list[Callable[[], Any]]:
@@ -30,15 +28,6 @@ def both_sides(name: str) -> list[Callable[[], Any]]:
     arguments = jax.device_put(workloads.fill(shapes))
     jax.jit(function).trace(*arguments)  # JAX keeps the trace, so neither side should pay for it
     return [functools.partial(jit(function), *arguments) for jit in (xpujax.jit, jax.jit)]
-
-
-def settle() -> None:
-    """Waits until this process is idle."""
-    while True:
-        before = time.process_time()
-        time.sleep(_SETTLING_SECONDS)
-        if time.process_time() - before < _SETTLING_SECONDS / 10:
-            return
 
 
 def first_call(call: Callable[[], Any]) -> float:
@@ -55,8 +44,6 @@ def measure(names: Sequence[str], cache: str, times_runs: bool) -> list[list[flo
         for calls in map(both_sides, names):
             rows.append([*map(first_call, calls)])
             if times_runs:
-                best_times(calls[0], blocks=1)
-                settle()
                 rows[-1] += best_times(*calls)
     return rows
 

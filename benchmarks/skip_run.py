@@ -23,7 +23,11 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "llama_estimate.py"
 def estimate(*arguments: str) -> tuple[float, float]:
     """The example's wall time in seconds and its peak RAM in GB, start-up included."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, EXAMPLE, *arguments], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, EXAMPLE, *arguments],
+        stdout=subprocess.DEVNULL,
+        env=os.environ | {"XPUJAX_CACHE_DIR": "off"},
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("the example failed")
@@ -37,7 +41,7 @@ def planning() -> tuple[float, float]:
     weights = example["weight_shapes"](model, "bfloat16")
     state = weights, weights, weights, jax.ShapeDtypeStruct((), "int32")
     step = xpujax.jit(example["train_step"], static_argnums=0, donate_argnums=1)
-    with xpujax.options(chip="xpu3"):
+    with xpujax.options(chip="xpu3", cache_dir="off"):
         start = time.perf_counter()
         lowered = step.lower(model, state, jax.ShapeDtypeStruct((1, 2048), "int32"))
         middle = time.perf_counter()

@@ -12,6 +12,7 @@ import jax
 # With the default allocator settings, page faults swing XLA against itself by 3x.
 _STEADY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_ARENA_MAX": "1"}
 _CALLS, _BLOCKS = 10, 3
+_IDLE_SECONDS = 0.05
 
 
 def steady_allocator() -> None:
@@ -26,10 +27,24 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def best_times(*calls: Callable[[], Any], blocks: int = _BLOCKS) -> list[float]:
-    """Each call's best time. They take turns in blocks, so that a slow spell hits them all."""
-    rounds = [[min(seconds(call) for _ in range(_CALLS)) for call in calls] for _ in range(blocks)]
-    return [min(times) for times in zip(*rounds, strict=True)]
+def settle() -> None:
+    """Waits until this process is idle, so that no work of one side is left to slow the other's."""
+    while True:
+        before = time.process_time()
+        time.sleep(_IDLE_SECONDS)
+        if time.process_time() - before < _IDLE_SECONDS / 10:
+            return
+
+
+def best_times(*calls: Callable[[], Any]) -> list[float]:
+    """Each call's best time once it is hot. They take turns in blocks, so that a slow spell hits them all."""
+
+    def block() -> list[float]:
+        return [min(seconds(call) for _ in range(_CALLS)) for call in calls]
+
+    block()
+    settle()
+    return [min(times) for times in zip(*(block() for _ in range(_BLOCKS)), strict=True)]
 
 
 def print_ratios(

@@ -7,7 +7,8 @@ from hypothesis import HealthCheck, settings
 
 # Set in the environment, so that the processes that tests start get them too.
 for name in [name for name in os.environ if name.startswith(("XPUJAX_", "XPUAPI_", "XPUSIM_", "XPU_"))]:
-    del os.environ[name]
+    if name != "XPUJAX_QUICK_START":  # every test has to pass either way
+        del os.environ[name]
 _cache = tempfile.TemporaryDirectory(prefix="xpujax-tests-", ignore_cleanup_errors=True)
 os.environ.update(XPUJAX_VERIFY="1", XPUJAX_CACHE_DIR=_cache.name)
 _state = tempfile.TemporaryDirectory(prefix="xpujax-tests-")

@@ -10,6 +10,8 @@ import pytest
 import xpujax
 from tests.random_graphs import random_program
 
+pytestmark = pytest.mark.sweep
+
 TINY_CHIP = Path(__file__).with_name("tiny_chip.toml")
 OLDER_CPU = "haswell" if llvm.get_host_cpu_features().get("avx2") else "native"
 SETTINGS = {

@@ -126,7 +126,7 @@ class _Counter:
         self.registers: dict[str, Expr] = {}  # those that are known, in terms of the boxes' counters
         self.numbers = itertools.count()
         self.peers = kernel.peers
-        self.is_strict = not any(isinstance(x, isa.Fence) and x.lags for x in isa.walk(kernel.body))
+        self.has_lagging_fences = any(isinstance(x, isa.Fence) and x.lags for x in isa.walk(kernel.body))
         self.batch = 0  # of copies to other chips, with no wait and no branch between them
         self.conditions: tuple[Expr, ...] = ()  # of the branches around
 
@@ -149,7 +149,7 @@ class _Counter:
         lags = False
         if tag is not None and not all(x.name.startswith(_COUNTER) for x in find([tag], "var")):
             lags = isinstance(step, isa.Fence) and step.lags
-            if lags or self.is_strict:
+            if lags or not self.has_lagging_fences:
                 self.assume(step, SEMAPHORES_IN_TURN if lags else _ANY_TAG)
         tag, arrival = (x if x is None else substitute(x, self.first_worker) for x in (tag, arrival))
         self.loop.body.append(Step(step, runs, totals, self.around, tag, detail, arrival, lags))

@@ -21,7 +21,7 @@ from xpujax.runtime.options import current_options
 
 MOST_BYTES = 256 << 20
 _MOST_ENTRIES = 16_384  # each process that writes one looks through them all
-_SUFFIX = ".xpucode"
+SUFFIX = ".xpucode"
 _CHECKSUM_BYTES = 32
 _written: dict[Path, int] = {}  # by this process, since it last trimmed each folder
 
@@ -68,7 +68,7 @@ def load(name: str) -> bytes | None:
     folder, key = _folder(), _key(name)
     if folder is None:
         return None
-    path = folder / f"{key}{_SUFFIX}"
+    path = folder / f"{key}{SUFFIX}"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         contents = stored[_CHECKSUM_BYTES:]
@@ -83,7 +83,7 @@ def save(name: str, contents: bytes) -> None:
     folder, key = _folder(), _key(name)
     if folder is not None and len(contents) <= MOST_BYTES // 4:
         with contextlib.suppress(OSError):
-            _store(folder / f"{key}{_SUFFIX}", _checksum(key, contents) + contents)
+            _store(folder / f"{key}{SUFFIX}", _checksum(key, contents) + contents)
 
 
 def _key(name: str) -> str:
@@ -98,7 +98,7 @@ def _store(path: Path, entry: bytes) -> None:
     folder = path.parent
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # With the suffix, what a killed process leaves half written is trimmed like any other entry.
-    with tempfile.NamedTemporaryFile(dir=folder, suffix=_SUFFIX, delete=False) as file:
+    with tempfile.NamedTemporaryFile(dir=folder, suffix=SUFFIX, delete=False) as file:
         file.write(entry)
     os.replace(file.name, path)
     _written[folder] = _written.get(folder, MOST_BYTES) + len(entry)
@@ -111,7 +111,7 @@ def _trim(folder: Path) -> None:
     """Drops the entries used longest ago, leaving room for what is written before the next trim."""
     entries = []
     for entry in os.scandir(folder):
-        if entry.name.endswith(_SUFFIX):
+        if entry.name.endswith(SUFFIX):
             with contextlib.suppress(FileNotFoundError):
                 entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
     room = MOST_BYTES * 3 // 4

@@ -1,7 +1,11 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.test_docs import run
+
+pytestmark = pytest.mark.sweep
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

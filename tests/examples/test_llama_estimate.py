@@ -1,9 +1,12 @@
 import jax
 import numpy as np
+import pytest
 
 import xpujax
 from benchmarks.workloads import fill
 from examples import llama_estimate as llama
+
+pytestmark = pytest.mark.sweep
 
 
 def test_the_shapes_are_llamas():

@@ -7,6 +7,8 @@ import xpujax
 from examples import gpt2, kernels, plan_70b, train_8b
 from examples import llama_estimate as llama
 
+pytestmark = pytest.mark.sweep
+
 
 def array(*shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, dtype)

@@ -8,6 +8,8 @@ import pytest
 from examples import decoder, plan_70b
 from tests.xpujax.backend.worker import ROOT, python
 
+pytestmark = pytest.mark.sweep
+
 TINY = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 512, "vocab_size": 1024}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 

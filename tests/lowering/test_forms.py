@@ -23,6 +23,7 @@ def assert_as_on_the_cpu(function, *arguments, tolerance=0, chip="xpu2"):
         np.testing.assert_allclose(np.asarray(own), np.asarray(right), rtol=0, atol=tolerance)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("dtype", "k"), [("float32", 257), ("float32", 700), ("int32", 300), ("int8", 450)])
 def test_top_k_in_rounds_keeps_ties_in_order(dtype, k):
     x = np.random.default_rng(0).integers(-20, 20, (3, 30_000)).astype(dtype)

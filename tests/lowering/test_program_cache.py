@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 
 import xpujax
 from xpujax.lowering import compilation
-from xpujax.lowering.passes.host_steps import HostFallbackWarning
 from xpujax.runtime.ir.program_text import program_rows
 from xpujax.runtime.machine.chip import load_chip
 from xpujax.runtime.native import cache
@@ -139,14 +138,14 @@ def test_a_users_pass_is_never_answered_from_an_earlier_one():
         np.testing.assert_array_equal(compiled(jnp.sin, passes=[each])(X), expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*runs on the host")
 def test_programs_that_call_python_are_compiled_each_time(compiles):
     def with_kernel(x):
         return pl.pallas_call(lambda source, out: out.set(source[...] * 2), x)(x)
 
     for _ in range(2):
         np.testing.assert_array_equal(compiled(with_kernel)(X), X * 2)
-        with pytest.warns(HostFallbackWarning):
-            compiled(lambda x: jnp.linalg.eigvals(x[:4, :4]))
+        assert compiled(lambda x: jnp.linalg.eigvals(x[:4, :4])).report().host_steps
     assert len(compiles) == 4
 
 

@@ -14,6 +14,8 @@ from jax.sharding import PartitionSpec as P
 import xpujax
 from tests.agreement import xla_jit
 
+pytestmark = pytest.mark.sweep
+
 LIMIT, COPIES, BF16 = 1.3, 4, jnp.bfloat16
 MESH = AbstractMesh((COPIES,), ("d",), (AxisType.Auto,))
 

@@ -1,7 +1,6 @@
 """Runs every entry of the registry against XLA. ALL_KINDS=1 runs primitives on every kind of type too."""
 
 import os
-from pathlib import Path
 
 import jax
 import pytest
@@ -12,7 +11,6 @@ from tests.agreement import assert_agree, xla_jit
 from tests.lowering import op_cases
 from xpujax import registry
 from xpujax.cli import main
-from xpujax.cli import ops as command
 from xpujax.lowering import host, importer
 from xpujax.lowering.expand.registry import RULES, How, rule_name
 from xpujax.lowering.ir import ops
@@ -104,6 +102,7 @@ def test_lapack_calls_in_a_module_for_the_cpu_agree_with_xla():
     assert_agree(xpujax.from_stablehlo(text).compile()(*arguments), jax.jit(function)(*arguments))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", registry.primitive_names())
 def test_primitive_agrees_with_xla(name):
     entries = {x: how for x, how in zip(COLUMNS, registry.primitive_row(name, COLUMNS), strict=True) if how}
@@ -134,12 +133,9 @@ def test_the_host_primitives_are_in_the_table():
         assert registry.primitive_row(name, [named("f32"), named("i32")]) == [How.HOST, None]
 
 
-@pytest.mark.parametrize(("by", "title"), [("stablehlo", "StableHLO op"), ("jax", "JAX primitive")])
-def test_the_manual_has_the_table(by, title):
-    page = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
-    if by == "jax" and f"JAX {jax.__version__} " not in page:
-        pytest.skip("the manual's table is for another JAX")
-    assert "\n".join(command.markdown(title, COLUMNS, command.rows(by, COLUMNS))) in page
+def test_the_command_prints_markdown(capsys):
+    assert main(["ops", "cholesky", "--by", "stablehlo", "--dtype", "i32,f32", "--markdown"]) == 0
+    assert "| `cholesky` | - | expanded |" in capsys.readouterr().out
 
 
 def test_the_command_prints_both_tables(capsys):

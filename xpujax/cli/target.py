@@ -56,7 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def is_target(word: str | None) -> bool:
     text = (word or "").strip()
-    return text == "-" or os.path.exists(text) or os.path.exists(text.rpartition(":")[0].strip())
+    is_function = text.rpartition(":")[0].strip().lower().endswith(".py")
+    return text == "-" or is_function or os.path.exists(text) or text.lower().endswith(".mlir")
 
 
 def load(arguments: argparse.Namespace) -> Lowered:

@@ -67,9 +67,11 @@ class FilesRead:
             return
         path, caller = os.fsdecode(arguments[0] or "."), sys._getframe().f_back
         reader = caller.f_globals.get("__name__", "") if caller else ""
+        if reader == cache.__name__ or path.endswith(cache.SUFFIX):
+            return
         if event != "open":
             # Imports list every folder on the path, including the one that the results are written to.
-            if "importlib" not in reader:
+            if "importlib" not in reader and not path.endswith("__pycache__"):
                 self._note(path)
         elif arguments[2] & os.O_TRUNC or arguments[2] & os.O_EXCL or arguments[2] & os.O_WRONLY:
             self._written.add(os.path.abspath(path))
@@ -77,7 +79,7 @@ class FilesRead:
             with contextlib.suppress(ValueError):
                 path = importlib.util.source_from_cache(path)
             self._note(path)
-        elif reader not in ("tokenize", cache.__name__):  # source that is only shown, and object code
+        elif reader != "tokenize":  # source that is only shown
             self._note(path)
 
 

@@ -13,6 +13,8 @@ import xpujax
 from tests.agreement import assert_agree, xla_jit
 from tests.lowering.emit.families import FAMILIES, ragged_dimensions
 
+pytestmark = pytest.mark.sweep
+
 TINY_CHIP = Path(__file__).parents[2] / "tiny_chip.toml"
 # Arithmetic is all that costs time, so it pays to share out even a short row.
 SLOW_CORES = Path(__file__).with_name("slow_cores.toml")

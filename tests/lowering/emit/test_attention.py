@@ -31,6 +31,7 @@ def fused(function, *arguments, chip=TINY_CHIP, **options):
         return compiled(*arguments)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FORMS)
 def test_results_and_gradients_equal_jax_at_ragged_sizes(name):
     random = np.random.default_rng(zlib.crc32(name.encode()))

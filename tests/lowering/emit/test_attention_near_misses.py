@@ -113,6 +113,7 @@ def check(choice, random, monkeypatch):
     return sum(kernel.name.startswith("attention") for kernel in fused.report().kernels)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(6))
 def test_generated_programs(seed, monkeypatch):
     random = np.random.default_rng(seed)

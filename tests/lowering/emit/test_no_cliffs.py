@@ -11,6 +11,8 @@ import pytest
 import xpujax
 from tests.lowering.emit.families import FAMILIES, ragged_dimensions
 
+pytestmark = pytest.mark.sweep
+
 LIMIT, NEARLY = 1.5, 1.25
 MOST_ELEMENTS = 1 << 28
 

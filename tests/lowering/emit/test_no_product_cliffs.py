@@ -9,6 +9,8 @@ import pytest
 import xpujax
 from tests.lowering.emit.products import FAMILIES
 
+pytestmark = pytest.mark.sweep
+
 MOST = 1.5
 # For each dimension, its size while another is varied, and the largest that it is varied to.
 SIZES = {

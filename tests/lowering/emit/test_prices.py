@@ -18,6 +18,8 @@ from xpujax.lowering.passes.pricing import excerpt
 from xpujax.runtime.cost.estimate import kernel_seconds
 from xpujax.runtime.machine.chip import load_chip
 
+pytestmark = pytest.mark.sweep
+
 CALIBRATED = {
     "memory.cache.capacity": "24 MiB",
     "memory.cache.bandwidth": "5000 GB/s",

@@ -17,6 +17,7 @@ from tests.lowering.emit.products import PRODUCTS, drawn, experts, fp8, int8_wei
 TINY_CHIP = Path(__file__).parents[2] / "tiny_chip.toml"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", PRODUCTS)
 @pytest.mark.parametrize(
     ("seed", "volume", "options"),

@@ -51,6 +51,7 @@ def gradient(form, reverse=False):
     return jax.grad(loss, (0, 1))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(FORMS)))
 def test_scores_that_are_made_again_give_the_same_gradients(seed, name):
     x, weights = normal(seed, (70 + 13 * seed, HEADS * SIZE), (LAYERS, 3, HEADS * SIZE, HEADS * SIZE))

@@ -135,6 +135,7 @@ def random_step(generator, depth=0):
     return step
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(12))
 def test_random_updates_agree_with_xla(seed):
     generator = random.Random(seed)

@@ -20,6 +20,7 @@ def skipping():
         yield
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_it_accounts_as_a_real_run_does_and_that_run_makes_no_nan(name):
     function, shapes = workloads.build(name)

@@ -46,6 +46,7 @@ def test_a_figure_keeps_its_origin(chip_file, line, expected):
     assert (faster.clock_hz, faster.figures["clock_hz"].origin) == (4e9, expected[1])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", shipped_chips())
 def test_a_model_runs_on_every_shipped_chip(name):
     def loss(w, x):

@@ -11,6 +11,8 @@ import pytest
 import xpujax
 from xpujax import kps
 
+pytestmark = pytest.mark.sweep
+
 CLUSTERS, CORES, SIZE = 2, 3, 24
 SIZES = {"x": SIZE, "out": SIZE, "board": 12, "a": 8, "b": 8}
 SPACES = {"x": "gm", "out": "gm", "board": "sm", "a": "lm", "b": "lm"}

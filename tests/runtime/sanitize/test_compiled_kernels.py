@@ -29,6 +29,7 @@ def check_clean(function, arguments, **options):
         jax.tree.map(np.testing.assert_array_equal, compiled(*arguments), plain)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload_is_clean_and_unchanged(name):
     function, shapes = build(name)

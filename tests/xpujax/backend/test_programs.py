@@ -35,6 +35,7 @@ def test_there_is_one_xpu_and_it_is_the_default():
     assert (jnp.arange(3) + 1).devices() == {device}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", WORKLOADS)
 @on_xpu
 def test_workloads_agree_with_the_cpu(name):

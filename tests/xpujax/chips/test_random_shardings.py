@@ -15,6 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 from tests.sharding import lower, mesh_of
 
+pytestmark = pytest.mark.sweep
+
 MESHES = [{"a": 8}, {"a": 2, "b": 4}, {"a": 2, "b": 2, "c": 2}, {"a": 3, "b": 2}]
 N = 24
 

@@ -264,6 +264,7 @@ CLEAN = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CLEAN)
 def test_rounding_is_not_reported(name):
     found = xpujax.compare(*CLEAN[name])

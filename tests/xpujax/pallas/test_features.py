@@ -11,6 +11,7 @@ import xpujax
 from tests.xpujax.pallas.kernels import KERNELS
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", KERNELS)
 def test_agrees_with_the_interpreter(name):
     expected = jax.jit(lambda: KERNELS[name](functools.partial(pl.pallas_call, interpret=True)))()

@@ -15,6 +15,8 @@ from jax.experimental.pallas.ops.tpu.random import philox, threefry
 
 import xpujax
 
+pytestmark = pytest.mark.sweep
+
 
 def normal(*shapes, dtype=np.float32):
     rng = np.random.default_rng(0)

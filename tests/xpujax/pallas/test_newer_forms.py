@@ -64,6 +64,7 @@ def test_a_pipeline_on_all_of_the_chips_cores(chip, cores):
     assert (kernel.workers, kernel.matrix_flops) == (cores, 2 * x.size * 128)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
 @pytest.mark.parametrize("shape", [(100, 128), (64, 300), (35, 129)])
 def test_a_pipeline_whose_blocks_do_not_divide_the_array(shape, dtype):

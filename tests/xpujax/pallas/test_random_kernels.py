@@ -16,6 +16,8 @@ from jax.experimental.pallas import tpu as pltpu
 import xpujax
 from tests.xpujax.pallas.kernels import data, out
 
+pytestmark = pytest.mark.sweep
+
 OPERATIONS = [
     lambda a, b: a + b,
     lambda a, b: a.T - b,
