@@ -7,6 +7,7 @@ import gc
 from collections.abc import Iterator
 
 _WORTH_SKIPPING = 20_000  # objects; fewer are walked in a few milliseconds
+_FROZEN_BY_PYTHON = 1_000  # 3.12 freezes a few hundred objects itself; more are the user's, and stay frozen
 _MOST_UNSEEN = 3_000_000  # objects, or some hundreds of megabytes
 
 _unseen = 0  # the objects that have become old without the collector knowing
@@ -29,7 +30,7 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        if (made := gc.get_count()[0]) > _WORTH_SKIPPING and not gc.get_freeze_count():
+        if (made := gc.get_count()[0]) > _WORTH_SKIPPING and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
             _unseen += made
             gc.freeze()
             gc.unfreeze()
