@@ -135,15 +135,6 @@ def load_chip(name_or_path: str | os.PathLike[str]) -> Chip:
     return _load_shipped(path) if path.parent == _SHIPPED else _load(path)
 
 
-def read_settings(name_or_path: str | os.PathLike[str]) -> dict[str, Any]:
-    """All of a chip's values by dotted key, with no units."""
-    return {key: figure.value for key, figure in load_chip(name_or_path).figures.items()}
-
-
-def chip_from(settings: Mapping[str, Any]) -> Chip:
-    return _build({key: Figure(value) for key, value in settings.items()})
-
-
 def _locate(name_or_path: str | os.PathLike[str]) -> Path:
     text = os.fspath(name_or_path).strip()
     if text.lower() in shipped_chips():

@@ -89,7 +89,7 @@ def assumption_texts(report: Report, fold: bool) -> list[str]:
     shown = [doubt for doubt in report.doubts if doubt.matters(report.seconds) or not fold]
     texts = []
     for doubt in shown:
-        stake = f" ({_share(doubt.seconds, report.seconds)} of the time)" * bool(doubt.source)
+        stake = f" ({_share(doubt.seconds, report.seconds)} of the time is at stake)" * bool(doubt.source)
         texts.append(f"{doubt}{stake}" + f"; {doubt.cure}" * bool(doubt.cure))
     if hidden := len(report.doubts) - len(shown):
         texts.append(f"({hidden:,}{' more' * bool(shown)}, each with under {NEGLIGIBLE:.1%} of the time)")
@@ -179,6 +179,7 @@ def role_rows(roles: Sequence[RoleReport], rows: int | None = None) -> Iterator[
         largest = list(role.parts.items())[:_PARTS]
         parts = [f"{path.removeprefix(role.name)} {format_bytes(size)}" for path, size in largest]
         name = f"argument {role.name}" if role.is_argument and role.name != "arguments" else role.name
+        parts += ["..."] * (len(role.parts) > _PARTS)
         table.append([format_bytes(role.bytes), _share(role.bytes, whole), name, ", ".join(parts)])
     if rest := roles[len(table) :]:
         size = sum(role.bytes for role in rest)

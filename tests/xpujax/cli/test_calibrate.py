@@ -12,7 +12,7 @@ from xpujax.calibration.models import model_of
 from xpujax.calibration.timings import read_timings
 from xpujax.cli import main
 from xpujax.runtime.cost.collectives import collective_seconds
-from xpujax.runtime.machine.chip import load_chip, read_settings
+from xpujax.runtime.machine.chip import load_chip
 
 HEADER = "op,dtype,shape,devices,seconds"
 KERNELS = {"launch_seconds": 7e-6, "matrix.rates.f16": 90e12, "memory.global.bandwidth": 8e11}
@@ -26,6 +26,10 @@ LINKS = {
 }
 PRODUCTS = [(64, 64, 64), (8, 4096, 8192), (256, 4096, 4096), (1024, 1024, 1024), (3072, 4096, 4096)]
 SUMS = [(1, 512), (128, 4096), (1024, 4096), (8192, 4096)]
+
+
+def read_settings(chip):
+    return {key: figure.value for key, figure in load_chip(chip).figures.items()}
 
 
 def f16(*shape):
