@@ -67,6 +67,7 @@ def _growth(action: Callable[[int], object], warm_up: int, count: int) -> float:
 
 
 def memory() -> Iterator[Figure]:
+    os.environ["XPUJAX_CACHE_DIR"] = "off"
     host, step = np.ones(4096, np.float32), jax.jit(lambda x: x * 2 + 1, donate_argnums=0)
     growth = _growth(lambda _: np.asarray(step(step(jax.device_put(host)))), 200, 10_000)
     yield "growth over 10,000 rounds of put, two calls and get", growth, "MiB", 2
@@ -77,8 +78,8 @@ def memory() -> Iterator[Figure]:
         yield f"growth over 1,000 compiles of different dropped functions, {side}", growth, "MiB", target
 
 
-def _python(*words: str, platforms: str) -> str:
-    environment = os.environ | {"JAX_PLATFORMS": platforms}
+def _python(*words: str, platforms: str, **variables: str) -> str:
+    environment = os.environ | {"JAX_PLATFORMS": platforms, **variables}
     return subprocess.check_output([sys.executable, *words], env=environment, text=True)
 
 
@@ -94,7 +95,17 @@ def startup() -> Iterator[Figure]:
 
 def large() -> Iterator[Figure]:
     script, start = Path(__file__).parents[1] / "examples" / "train_8b.py", time.perf_counter()
-    _python("-m", "xpujax", "run", "--skip-run", "--chip", "xpu3", str(script), platforms="")
+    _python(
+        "-m",
+        "xpujax",
+        "run",
+        "--skip-run",
+        "--chip",
+        "xpu3",
+        str(script),
+        platforms="",
+        XPUJAX_CACHE_DIR="off",
+    )
     yield "8 billion parameters, three steps, under skip-run", time.perf_counter() - start, "s", 60
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     yield "its peak RAM", peak / 1e9, "GB", 2

@@ -67,6 +67,7 @@ def memory(name: str) -> tuple[int, int]:
 
 def main() -> None:
     steady_allocator()
+    os.environ["XPUJAX_CACHE_DIR"] = "off"
     # That allocator keeps freed memory, which would hide what a run takes from the processes that measure it.
     for name in [name for name in os.environ if name.startswith("MALLOC_")]:
         del os.environ[name]

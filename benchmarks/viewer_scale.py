@@ -30,7 +30,7 @@ _ACTIONS = {
 
 def main() -> None:
     step, (params, tokens) = build("gpt_train")
-    with tempfile.TemporaryDirectory() as folder, open_browser() as browser:
+    with xpujax.options(cache_dir="off"), tempfile.TemporaryDirectory() as folder, open_browser() as browser:
         for layers in (4, 210):
             blocks = [block_shapes(False, 256)] * layers
             start = time.process_time()

@@ -19,7 +19,6 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from xpujax.lowering.expand.custom_calls import TARGET
 from xpujax.lowering.importer import Module
 from xpujax.lowering.importer.mlir_ops import Standalone
 from xpujax.lowering.pipeline import enabled_user_passes
@@ -29,23 +28,27 @@ from xpujax.runtime.ir.expr import Expr, node, postorder
 from xpujax.runtime.ir.program import HostStep, Program, walk
 from xpujax.runtime.machine.chip import Chip
 from xpujax.runtime.native import cache
-from xpujax.runtime.options import Options
+from xpujax.runtime.options import Options, current_options
+
+# Our own custom calls name Python rules, or values that `compare` follows; `compute_on` gets a warning.
+_NEED_THE_PASSES = (b"@xpujax.", b"_xla_compute_type")
 
 
 def key_of(module: Module, options: Options) -> str | None:
     """None if the passes have to run."""
     has_rewrites = any(isinstance(each.action, Rewrite) for each in enabled_user_passes(options))
-    if has_rewrites or options.verify or options.dump_to or not cache.is_on():
+    if has_rewrites or options.black_list or options.verify or options.dump_to or not cache.is_on():
         return None
     # Only the dry runs of hand-written kernels read what a function closes over.
     seen = _Writer().bytes_of(dataclasses.replace(module, closures={}))
-    if TARGET.encode() in seen:
+    if any(mark in seen for mark in _NEED_THE_PASSES):
         return None
     versions = [cache.version(), cache.version_of(Path(__file__).parent)]
     versions += [library.__version__ for library in (jax, ml_dtypes, np)]
     settings = [
         sorted(x) if isinstance(x, frozenset) else x for name, x in options.compiled if name != "passes"
     ]
+    settings.append(current_options().assume_trips)  # choices that weigh whole programs count their loops
     return f"program {versions} {settings!a} {hashlib.sha256(seen).hexdigest()}"
 
 

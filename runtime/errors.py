@@ -1,4 +1,4 @@
-"""Every error that xpujax raises on purpose."""
+"""The base of xpujax's errors, and those that several of its parts raise."""
 
 from typing import Never
 

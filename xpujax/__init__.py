@@ -1,6 +1,6 @@
 """Compile JAX programs for a virtual XPU and simulate them at native speed.
 
-Importing this package loads nothing else: JAX and pytest import it in programs that never use it.
+Outside a skip-run, importing this loads nothing else: JAX and pytest import it in programs that never use it.
 """
 
 import importlib

@@ -19,7 +19,7 @@ from xpujax.lowering.ir.elements import Elements, Place, axes_in, behind_views_a
 from xpujax.lowering.ir.graph import Graph, Node, Value
 from xpujax.lowering.ir.patterns import Const
 from xpujax.lowering.ir.rewrite import Replacement, replacement
-from xpujax.runtime.ir.dtypes import F32
+from xpujax.runtime.ir.dtypes import widened
 from xpujax.runtime.ir.expr import ZERO, Expr, apply, const, counter, select, terms
 from xpujax.runtime.ir.walk import substitute_all
 
@@ -154,7 +154,7 @@ def _operand_places(product: Node, at: dict[int, Expr]) -> list[Place]:
 def _row_sum(
     result: Value, rows: Sequence[Expr], feature: Expr, summed: Sequence[_Factor], factors: Sequence[_Factor]
 ) -> Value:
-    wide = max(result.dtype, F32, key=lambda dtype: dtype.bits)
+    wide = widened(result.dtype)
 
     def spread(factor: _Factor, shape: tuple[int, ...]) -> Value:
         if isinstance(factor.value, Expr):

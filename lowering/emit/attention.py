@@ -31,7 +31,7 @@ from xpujax.lowering.emit.units import UnitWriter, box, factors_of
 from xpujax.lowering.ir import ops
 from xpujax.runtime.ir import isa
 from xpujax.runtime.ir.assumptions import MASKED_TILES, ONE_PASS
-from xpujax.runtime.ir.dtypes import BOOL, F32
+from xpujax.runtime.ir.dtypes import BOOL, widened
 from xpujax.runtime.ir.expr import (
     FALSE,
     TRUE,
@@ -287,7 +287,7 @@ class _AttentionWriter(UnitWriter):
         self._fold(number, self._values(number), totals[number], const(carries, BOOL))
         after = self.compute([shift])
         if carries:
-            wide = max(F32, shift.dtype, key=lambda dtype: dtype.bits)
+            wide = widened(shift.dtype)
             scale = self.new_tile("y", wide, self.spans(shift))
             old, new = (arg(k, shift.dtype).to(wide) for k in range(2))
             self.fill(scale, self.spans(shift), apply("exp", old - new), before + after)

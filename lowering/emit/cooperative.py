@@ -1,7 +1,7 @@
 """Cooperative reductions: a group of one cluster's cores shares each row.
 
 Each member takes a stretch of the row. After a pass they meet, and each folds all their partial totals in
-the group_size' order. So a row that no one core can hold is still read once, and a few rows fill the chip.
+the members' order. So a row that no one core can hold is still read once, and a few rows fill the chip.
 """
 
 from __future__ import annotations
@@ -140,7 +140,7 @@ class CooperativeWriter(TileWriter):
         """Folds the group's totals, which are laid out `like` this member's."""
         starts, init = self.operands(init, self.spans.outer)
         size = like[0].buffer.size
-        # Vectors lie along the group_size if there is only one total.
+        # Vectors lie along the members if there is only one total.
         shape = (const(self.group_size), *(self.shape(self.spans.outer) if size > 1 else ()))
 
         def along_members(tile: Tile, stride: int) -> Tile:

@@ -24,20 +24,17 @@ from xpujax.runtime.machine.chip import Chip
 _TIE = 1e-9  # rounding must not decide between equally quick kernels
 
 
-def fastest(kernels: Iterable[Kernel], chip: Chip, in_l3: Sequence[bool] | None = None) -> tuple[int, Kernel]:
-    """The position of the quickest, and that kernel, double-buffered if it pays. Earlier ones win ties.
-
-    `in_l3` says which parameters are expected there.
-    """
+def fastest(kernels: Iterable[Kernel], chip: Chip) -> tuple[int, Kernel]:
+    """The position of the quickest, and that kernel, double-buffered if it pays. Earlier ones win ties."""
     forms = [(position, form) for position, kernel in enumerate(kernels) for form in _forms(kernel, chip)]
     if len(forms) == 1:
         return forms[0]
-    seconds = [kernel_seconds(form, chip, in_l3) for _, form in forms]
+    seconds = [kernel_seconds(form, chip) for _, form in forms]
     return next(form for form, own in zip(forms, seconds, strict=True) if own <= min(seconds) * (1 + _TIE))
 
 
-def double_buffered(kernel: Kernel, chip: Chip, in_l3: Sequence[bool] | None = None) -> Kernel:
-    return fastest([kernel], chip, in_l3)[1]
+def double_buffered(kernel: Kernel, chip: Chip) -> Kernel:
+    return fastest([kernel], chip)[1]
 
 
 def stages(kernel: Kernel) -> list[Buffer]:

@@ -164,8 +164,7 @@ def _bitcast_convert(op: Operation) -> Value:
     if x.dtype is dtype:
         return x
     if x.dtype.kind == "complex":
-        parts = [build.reshape(build.elementwise(part, x), (*x.shape, 1)) for part in (real, imag)]
-        x = build.concatenate(parts, x.rank)
+        x = build.stack([build.elementwise(part, x) for part in (real, imag)])
     if dtype.kind != "complex":
         return _with_bits_of(x, dtype, op.shape)
     pairs = _with_bits_of(x, dtypes.part_of(dtype), (*op.shape, 2))

@@ -1,4 +1,4 @@
-"""Reads StableHLO into the graph IR. Nothing else in `lowering` touches MLIR."""
+"""Reads StableHLO into the graph IR. Only this and `module_passes` touch MLIR."""
 
 from __future__ import annotations
 

@@ -229,7 +229,7 @@ class Case(Unique):
 
 @dataclass(frozen=True, eq=False)
 class Barrier(Unique):
-    """Passes its inputs on, hidden from every optimisation. `xpujax.assume` gives one a `typical` value."""
+    """Passes its inputs on, hidden from most optimisations. `xpujax.assume` gives one a `typical` value."""
 
     typical: Array | None = None
 
@@ -270,7 +270,7 @@ class HostCall(Unique):
 
 @dataclass(frozen=True)
 class ChipConstant(_Op):
-    """An integer scalar that has a value for each partition."""
+    """A single integer or boolean that has a value for each partition."""
 
     values: tuple[int, ...]
 
@@ -296,7 +296,8 @@ class Collective(_Op):
 class Fold:
     """A reduction over a fusion's inner axes.
 
-    The values of a `dot` are its two factors and then, if it is ragged, that axis, its start and its end.
+    The values of a `dot` are its two factors and then, if it is ragged, that axis, its start,
+    its end and the groups' axis.
     """
 
     kind: Literal["reduce", "ordered", "scan", "dot"]

@@ -15,7 +15,7 @@ from xpujax.lowering.ir.graph import Graph, Node, Value, depth_first
 from xpujax.lowering.ir.rewrite import building, emit, on, rewrite
 from xpujax.lowering.passes.cse import cse
 from xpujax.lowering.passes.fold import fold
-from xpujax.lowering.passes.to_kernels import DCE, FUSE, TILE
+from xpujax.lowering.passes.to_kernels import TO_KERNELS
 from xpujax.lowering.runner import run_on_graph
 from xpujax.lowering.schedule.bufferize import bufferize
 from xpujax.lowering.schedule.place import place
@@ -114,9 +114,7 @@ class _DryRuns:
         nodes = (*block.nodes, *dict.fromkeys(x.node for x in order if x.node and x not in given))
         graph = cse(fold(rewrite(Graph((), nodes, tuple(values)), _on_one_chip, given)))
         program = place(
-            bufferize(
-                run_on_graph([DCE, FUSE, TILE], graph, self.chip), self.chip, "typical", frozenset(), ()
-            )
+            bufferize(run_on_graph(TO_KERNELS, graph, self.chip), self.chip, "typical", frozenset(), ())
         )
         return dict(zip(values, Executor(program)([], 1), strict=True))
 

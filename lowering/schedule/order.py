@@ -122,7 +122,7 @@ class _Timeline:
 
     def _affected_by(self, node: Node) -> list[Node]:
         """The nodes that may have become ready, or become the last reader of a value."""
-        last_reads = (value for value in self.dependencies.reads[node] if self.unread.get(value) == 1)
+        last_reads = (value for value in self.dependencies.reads[node] if self._dies(value))
         readers = [reader for value in last_reads for reader in self.dependencies.readers[value]]
         return (self.dependencies.after[node] + readers)[::-1]
 

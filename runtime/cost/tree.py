@@ -1,6 +1,6 @@
 """A counted kernel: its instructions, in their loops, with what each worker does there over a whole launch.
 
-Branches and `while` loops leave no node of their own. A step that is sometimes skipped just has fewer runs.
+A branch leaves only its test and its steps. A step that is sometimes skipped just has fewer runs.
 """
 
 from __future__ import annotations

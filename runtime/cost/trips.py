@@ -26,7 +26,7 @@ from xpujax.runtime.ir.program import (
 from xpujax.runtime.machine.chip import Chip
 from xpujax.runtime.options import TripsByLine, current_options
 
-# For each `Loop` its trips in all, and for each `Branch` the runs of each arm.
+# A `Loop`'s trips in all, the runs of each arm of a `Branch`, and what a `Launch`'s probes counted.
 Choices = Mapping[Step, Sequence[int]]
 Trips: TypeAlias = int | TripsByLine | None  # the option assume_trips
 

@@ -28,9 +28,7 @@ _BASES, _VISITS, _SCRATCH, _THREADS, _WORDS = map(
 
 
 class Observer(Protocol):
-    """Watches a run. If `stepping`, it sees each launch and host step, at the cost of a call into Python."""
-
-    stepping: bool
+    """Watches a run. It sees each launch and host step, at the cost of a call into Python."""
 
     def before(self, run: Run, step: Action) -> None: ...
 
@@ -120,7 +118,6 @@ class Run:
         self.blocks = blocks = executor.blocks.copy()
         self._state = state = executor.state[:]
         self._address = address = state.buffer_info()[0]
-        self._host_runs: dict[Step, int] = {}
         blocks[0], state[_WORDS] = arena, memory.address_of(arena)
         for slot, nbytes in executor.result_slots:
             blocks[slot] = memory.allocate(nbytes)
@@ -156,37 +153,28 @@ class Run:
         return memory.typed(block, tensor.dtype, tensor.shape, offset)
 
     def counts(self) -> dict[Step, tuple[int, ...]]:
-        """How often each action ran, each loop's trips in all, and each arm's runs."""
+        """Each loop's trips in all, and each arm's runs."""
         visits = self._state[self.executor.visits_at :: 2].tolist()
-        counts: dict[Step, tuple[int, ...]] = {
-            step: (self._host_runs.get(step, count),)
-            for step, count in zip(self._commands.steps, visits, strict=True)
-            if step
-        }
-        return counts | {
-            step: tuple(visits[k] for k in records) for step, records in self._commands.arms.items()
-        }
+        return {step: tuple(visits[k] for k in records) for step, records in self._commands.arms.items()}
 
     def advance(self, observers: Sequence[Observer]) -> Wait | Launch | None:
         """Runs to the end, or to a wait or a launch with messages, which the caller has to carry out."""
         commands, drive = self._commands, self.executor.driver.drive
-        watchers = [observer for observer in observers if observer.stepping] if observers else ()
-        budget = 1 if watchers or self.executor.prints else -1
+        budget = 1 if observers or self.executor.prints else -1
         position, end = self._position, len(commands.steps) - 1
         if self._awaited:
-            for watcher in watchers:
-                watcher.after(self, self._awaited)
+            for observer in observers:
+                observer.after(self, self._awaited)
         while position < end:
             step = commands.steps[position]
             if step:
-                for watcher in watchers:
-                    watcher.before(self, step)
+                for observer in observers:
+                    observer.before(self, step)
             if step is None or (isinstance(step, Launch) and not (step.kernel.library or step.kernel.peers)):
                 position = drive(self._address, commands.address, position, budget)
                 if self.executor.has_log:
                     self._read_signals(step, commands.steps[position])
             else:
-                self._host_runs[step] = self._host_runs.get(step, 0) + 1
                 position += 1
                 if isinstance(step, HostStep):
                     self._call(step, step.function, step.inputs, step.outputs)
@@ -196,8 +184,8 @@ class Run:
                     self._position, self._awaited = position, step
                     return step
             if step:
-                for watcher in watchers:
-                    watcher.after(self, step)
+                for observer in observers:
+                    observer.after(self, step)
         for observer in observers:
             observer.finished(self)
         return None

@@ -16,8 +16,6 @@ class Watch:
     from run to run.
     """
 
-    stepping = True
-
     def __init__(self, program: Program, running: Program, watchers: Sequence[Watcher]) -> None:
         self.watchers = watchers
         self.steps = list(walk(program.steps))

@@ -1,4 +1,4 @@
-"""Traversing and rewriting expressions. Nothing here recurses, so depth is no limit."""
+"""Traversing and rewriting expressions. Only `known_factor` recurses, so elsewhere depth is no limit."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ _CACHE_SPEEDUP = 1.4  # over global memory, unless the file says
 EFFICIENCIES = {"matrix.efficiency": "matrix.rates.", "memory.global.efficiency": "memory.global.bandwidth"}
 _DATA_SHEET = (*EFFICIENCIES.values(), "memory.global.capacity")
 _USUAL_EFFICIENCY = 0.9
-# For keys that came after the first release, whose files do not have them.
+# For the keys that a file may leave out.
 _DEFAULTS = {
     "cores.costly_cycles": 8,
     "cores.index_bits": 32,
@@ -172,7 +172,7 @@ def _from_file(path: Path) -> Chip:
     base = _SHIPPED / f"{read.choice(*shipped_chips())(own.pop('base').value)}.toml"
     figures = defaults | _figures(base.read_text("utf-8")) | {"name": Figure(path.stem)}
     # A file with its own rate, bandwidth and capacity describes another chip by its data sheet, so it does
-    # not inherit that an XPU sustains its peaks. Calibration once wrote sustained rates, with no efficiency.
+    # not inherit that an XPU sustains its peaks. A calibrated file's rates may be sustained ones already.
     is_data_sheet = all(any(key.startswith(x) for key in own) for x in _DATA_SHEET)
     if is_data_sheet and not text.startswith("# Calibrated by xpujax"):
         usual = Figure(_USUAL_EFFICIENCY, "assumed", "a usual share of a data sheet's peak")

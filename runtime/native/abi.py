@@ -14,7 +14,7 @@ class Run(enum.IntEnum):
     SCRATCH = 5  # each host thread's memory, one after another
     SCRATCH_BYTES = 6
     THREADS = 7
-    VISITS = 8  # for each record of the plan: how often it was reached, then its loop counter
+    VISITS = 8  # for each record of the commands: how often it was reached, then its loop counter
     HELD = 9  # the rank of the fault that waits for its launch to end, if any
     CHIP = 10  # the partition
     UNIT = 11  # the matrix unit that is being resumed, in a kernel with messages
@@ -31,7 +31,7 @@ class Stop(enum.IntEnum):
 
 
 class Opcode(enum.IntEnum):
-    """The first word of a plan's record; the comments give the others."""
+    """The first word of a command's record; the comments give the others."""
 
     PAUSE = 0  # back to Python
     LAUNCH = 1  # where the function's address is, operands, clusters, whether to use several threads
@@ -46,6 +46,7 @@ RECORD_WORDS = 5
 
 # A signal is its site, cluster and core, then its values.
 SIGNAL_WORDS = 32
+SIGNAL_VALUES = SIGNAL_WORDS - 3
 LOG_CAPACITY = 16384
 # Two sites that belong to no kernel. The first one's values are the barrier that core 0 waits at and the
 # one that this core does, counted from 1; 0 is the end. The second adds values to the signal before it.

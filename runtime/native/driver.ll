@@ -1,4 +1,4 @@
-; Runs a plan without Python: its loops, branches and launches, on a pool of host threads.
+; Runs a command list without Python: its loops, branches and launches, on a pool of host threads.
 ; A name such as $STOP stands for the number that abi.py gives it.
 
 %Pool = type {

@@ -127,7 +127,8 @@ class _Translator:
 
     def _slot(self, name: str, element: str = "i64") -> Value:
         if not self.stops:
-            return self.slots.get(name) or self.slots.setdefault(name, self.f.slot(element))
+            key = f"{name}.{element}"  # kernels that were merged may give one name to two types
+            return self.slots.get(key) or self.slots.setdefault(key, self.f.slot(element))
         word = self.slots.setdefault(name, i64(len(self.slots)))
         return self.f.offset(self.frame, "i64", word)
 

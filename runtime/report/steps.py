@@ -41,7 +41,7 @@ class StepReport:
     phase: str
     op: str
     seconds: float
-    step: Action = field(repr=False, compare=False)
+    step: Action = internal()
 
     @property
     def line(self) -> str:

@@ -98,7 +98,7 @@ def assumption_texts(report: Report, fold: bool) -> list[str]:
 
 def _totals(report: Report, rows: int | None) -> Iterator[str]:
     yield headline(report)
-    shown = report.programs[:rows] + [x for x in report.programs[rows or len(report.programs) :] if x.refused]
+    shown = report.programs[:rows] + [x for x in report.programs[len(report.programs[:rows]) :] if x.refused]
     table = [
         [
             program.name + " (refused)" * program.refused,

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.compute_on import compute_on
 from jax.sharding import PartitionSpec as P
 
 import xpujax
 from xpujax.lowering import compilation
+from xpujax.lowering.passes import host_steps
 from xpujax.runtime.ir.program_text import program_rows
 from xpujax.runtime.machine.chip import load_chip
 from xpujax.runtime.native import cache
@@ -100,6 +102,7 @@ CHANGES = {
     "one figure": {"chip": dataclasses.replace(load_chip("xpu2"), launch_seconds=1e-3)},
     "the mode of products": {"matmul": "tf32"},
     "a disabled pass": {"disable_passes": "cse"},
+    "assumed trips": {"assume_trips": 5},
     "verifying": {"verify": True},
 }
 
@@ -155,3 +158,24 @@ def test_the_page_of_a_program_from_disk_links_its_stages(compiles):
     numbers = {launch: [k] for k, launch in enumerate(found.program.launches)}
     actions = Listings(found.lowered, Lines(), numbers).actions
     assert [actions[launch] for launch in found.lowered.last_stage.launches] == list(numbers.values())
+
+
+def test_compare_judges_every_kernel_each_time():
+    def layers(x):
+        return jnp.tanh(jnp.tanh(x @ x.T) @ x) @ x.T
+
+    first, second = [jax.clear_caches() or len(xpujax.compare(layers, X).kernels) for _ in range(2)]
+    assert first == second == 3
+
+
+def on_the_host(x):
+    with compute_on("device_host"):
+        return jax.jit(jnp.sin)(x)
+
+
+@pytest.mark.parametrize(("function", "black_list"), [(jnp.sin, "sien"), (on_the_host, "")])
+def test_every_process_gets_a_pass_s_warning(monkeypatch, function, black_list):
+    for _ in range(2):
+        monkeypatch.setattr(host_steps, "_warned", set())
+        with pytest.warns(host_steps.HostFallbackWarning):
+            compiled(function, black_list=black_list)

@@ -12,6 +12,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from xpujax.cli import positive
 from xpujax.frontend.jitted import jit
 from xpujax.runtime.options import current_options, options
 
@@ -64,14 +65,8 @@ def _difference(ours: Any, theirs: Any) -> float:
     return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
 
 
-def _positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=_positive, default=300, help="training steps (default: 300)")
+    parser.add_argument("--steps", type=positive, default=300, help="training steps (default: 300)")
     parser.add_argument("--chip", help="a name or a TOML file (default: xpu2)")
 
 

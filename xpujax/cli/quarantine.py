@@ -11,14 +11,9 @@ from pathlib import Path
 from xpujax.atomic import atomic_write
 from xpujax.ci import disable_list, summary
 from xpujax.ci.names import SESSION, name_of
+from xpujax.cli import positive
 
 _HEADER = "# Tests that pytest --xpu-disable-list skips, one name per line.\n"
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
-    return int(text)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,14 +28,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "-n",
         "--min-runs",
-        type=_count,
+        type=positive,
         default=3,
         metavar="N",
         help="list tests that failed in at least N runs (default: 3)",
     )
     add(
         "--max-failures",
-        type=_count,
+        type=positive,
         default=20,
         metavar="N",
         help="ignore runs with more than N failures (default: 20)",

@@ -10,7 +10,6 @@ import os
 import re
 import runpy
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from xpujax.frontend.jitted import Jitted, jit
 from xpujax.frontend.stages import Lowered, from_stablehlo
 from xpujax.runtime.errors import OptionError, XpuError
 from xpujax.runtime.ir.dtypes import BY_NAME, INDEX, TOKEN
-from xpujax.runtime.ir.source import is_library
+from xpujax.runtime.ir.source import error_text
 from xpujax.settings import options
 
 _DTYPES = {
@@ -136,9 +135,7 @@ def naming_the_users_line() -> Iterator[None]:
     except (XpuError, OSError):
         raise
     except Exception as error:
-        own = [f for f in traceback.extract_tb(error.__traceback__) if not is_library(f.filename)]
-        where = f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
-        raise XpuError(f"{where}{type(error).__name__}: {error}") from None
+        raise XpuError(error_text(error)) from None
 
 
 def _shapes_in(tree: Any) -> list[Any]:

@@ -17,6 +17,7 @@ from xpujax.comparison.naming import named_outputs, with_names
 from xpujax.comparison.reference import Reference, Tracked, on_host
 from xpujax.frontend.computation import Computation
 from xpujax.lowering.ir.labels import Labels, following
+from xpujax.presentation import answering
 from xpujax.runtime.errors import OptionError
 from xpujax.runtime.execute.executor import Run
 from xpujax.runtime.ir.dtypes import Array
@@ -62,7 +63,8 @@ def _trace(fun: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[A
         call_args, call_kwargs = jax.tree.unflatten(tree, [traced.get(k, x) for k, x in enumerate(leaves)])
         return fun(*call_args, **call_kwargs)
 
-    closed = jax.make_jaxpr(call)(arrays)
+    with answering():
+        closed = jax.make_jaxpr(call)(arrays)
     return closed, [
         np.asarray(x, aval.dtype) if isinstance(aval.dtype, np.dtype) else x
         for x, aval in zip(arrays.values(), closed.in_avals, strict=True)
@@ -91,8 +93,6 @@ class _Checker:
 
     The two take ops in different orders, so a stored value may have to wait for the CPU to reach it.
     """
-
-    stepping = True
 
     def __init__(self, program: Program, labels: Labels, closed: Any, arguments: Sequence[Any]) -> None:
         self.checks: dict[Action, KernelCheck] = {}

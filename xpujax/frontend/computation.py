@@ -171,11 +171,17 @@ class Computation:
             consts[k] = jax.lax.iota(self.in_avals[k].dtype, self.in_avals[k].size) * step + first
         return list(jax_private.evaluate(self.closed, consts, arguments[count:]))
 
-    def lower(self, wrap: Callable[..., Lowered] = Lowered, arguments: Sequence[Any] = ()) -> Lowered:
-        """For the shardings of `arguments`, if they are given."""
+    def _function(self) -> Callable[..., list[Any]]:
+        """A new one each time, under the user's name, so that JAX traces it afresh."""
 
         def function(*arguments: Any) -> list[Any]:
             return self.evaluate(*arguments)
+
+        function.__name__ = self.name
+        return function
+
+    def lower(self, wrap: Callable[..., Lowered] = Lowered, arguments: Sequence[Any] = ()) -> Lowered:
+        """For the shardings of `arguments`, if they are given."""
 
         def amend(keepalive: object, module: Module) -> Module:
             module = module.without_tokens()
@@ -194,11 +200,12 @@ class Computation:
                 module, name=self.name, donated=self.donated, sources=sources, closures=closures
             )
 
-        function.__name__ = self.name
         callbacks.install()
         shardings = list(map(_sharding_of, arguments)) if arguments else itertools.repeat(None)
         with jax.enable_x64(self._x64), jax_private.varying_axes_unchecked(), answering():
-            traced = jax.jit(function, keep_unused=True).trace(*map(_struct, self.in_avals, shardings))
+            traced = jax.jit(self._function(), keep_unused=True).trace(
+                *map(_struct, self.in_avals, shardings)
+            )
             lowered = traced.lower(lowering_platforms=("xpu",))
         module, mesh = lowered.compiler_ir("stablehlo"), jax_private.mesh_of(lowered)
         is_one_shard = any(aval.sharding.mesh.manual_axes for aval in self.in_avals + self.out_avals)
@@ -217,12 +224,7 @@ class Computation:
     @functools.cached_property
     def _on_backend(self) -> Any:
         """Under JAX_PLATFORMS=xpu, `jax.jit` reaches the chip too, and counts the arrays against it."""
-
-        def function(*arguments: Any) -> list[Any]:
-            return self.evaluate(*arguments)
-
-        function.__name__ = self.name
-        return jax.jit(function, donate_argnums=sorted(self.donated))
+        return jax.jit(self._function(), donate_argnums=sorted(self.donated))
 
     def run(
         self,

@@ -35,6 +35,6 @@ def lower_at(function: Callable[..., Any], types: Sequence[Type]) -> Any:
     callbacks.install()
     shapes = [jax.ShapeDtypeStruct(shape, dtype.numpy) for dtype, shape in types]
     is_wide = any(jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype for x in shapes)
-    with cpu_context(), jax.set_mesh(None), jax.enable_x64(is_wide or jax.config.jax_enable_x64):
+    with cpu_context(), jax.enable_x64(is_wide or jax.config.jax_enable_x64):
         jitted = jax.jit(lambda *operands: jax.tree.leaves(function(*operands)), keep_unused=True)
         return jitted.trace(*shapes).lower(lowering_platforms=("xpu",))

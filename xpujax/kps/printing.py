@@ -23,7 +23,6 @@ from xpujax.runtime.native import abi
 from xpujax.runtime.sanitize.reports import worker
 
 _MOST_VALUES = 1024
-_PER_SIGNAL = abi.SIGNAL_WORDS - 3
 # What Python makes of a scalar, a variable or a view, which have no value while the kernel is traced.
 _PLACEHOLDER = re.compile(
     r"<run-time \w+>|<a kps\.variable|\b(local|shared|global) (bool|u?int\d+|b?float\d\w*)\[[\d, ]*\]"
@@ -84,8 +83,8 @@ def print_(text: str, *values: Any) -> None:
     if values and not any(field is not None for _, field, _, _ in string.Formatter().parse(text)):
         raise mistake(f"{text!r} has no {{}} to print its values in")
     trace.sites.append(Site(render))
-    for start in range(0, max(len(words), 1), _PER_SIGNAL):
-        part = words[start : start + _PER_SIGNAL]
+    for start in range(0, max(len(words), 1), abi.SIGNAL_VALUES):
+        part = words[start : start + abi.SIGNAL_VALUES]
         inputs = tuple(x for x in part if isinstance(x, Tile))
         sent = tuple(arg(inputs.index(x), x.buffer.dtype) if isinstance(x, Tile) else x for x in part)
         trace.emit(isa.Signal(abi.CONTINUED if start else len(trace.sites) - 1, sent, inputs=inputs))

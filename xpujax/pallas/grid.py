@@ -23,8 +23,8 @@ from xpujax.pallas.storage import share_storage
 from xpujax.pallas.unit import Unit
 from xpujax.runtime.ir import isa
 from xpujax.runtime.ir.dtypes import I32, INDEX, DType
-from xpujax.runtime.ir.expr import FALSE, ZERO, Expr, all_of, const, weighted_sum
-from xpujax.runtime.ir.isa import Space, Tile, dense_strides
+from xpujax.runtime.ir.expr import FALSE, ZERO, Expr, all_of, const
+from xpujax.runtime.ir.isa import Space, Tile
 from xpujax.runtime.ir.isa_verify import check_capacity
 from xpujax.runtime.ir.source import Source
 from xpujax.runtime.machine.chip import Chip
@@ -188,7 +188,7 @@ class _GridWriter:
     def _starts_a_share(self) -> Expr:
         """Whether the parallel step is the first that its unit takes."""
         sizes = [axis.size.hi for axis in self.spread]
-        number = weighted_sum(zip((axis.counter for axis in self.spread), dense_strides(sizes), strict=True))
+        number = ops.flat([axis.counter for axis in self.spread], tuple(sizes))
         if math.prod(sizes) % self.units == 0:
             return (number % (math.prod(sizes) // self.units)).eq(0)
         return (number * self.units + (self.units - 1)) % math.prod(sizes) < self.units

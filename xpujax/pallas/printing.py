@@ -16,18 +16,16 @@ from xpujax.runtime.ir.isa import Buffer, Tile
 from xpujax.runtime.ir.program import Site
 from xpujax.runtime.native import abi
 
-_PER_SIGNAL = abi.SIGNAL_WORDS - 3
-
 
 def write_print(unit: Unit, text: Callable[..., str], values: Sequence[Held], types: Sequence[Type]) -> None:
     """The scalars go first, and then each array in whole signals of its own."""
     scalars = [x for x in values if isinstance(x, Expr)]
-    firsts = range(0, max(len(scalars), 1), _PER_SIGNAL)
-    starts, scalars_seen, end = [], 0, len(firsts) * _PER_SIGNAL
+    firsts = range(0, max(len(scalars), 1), abi.SIGNAL_VALUES)
+    starts, scalars_seen, end = [], 0, len(firsts) * abi.SIGNAL_VALUES
     for value in values:
         starts.append(end if isinstance(value, Buffer) else scalars_seen)
         if isinstance(value, Buffer):
-            end += -(-value.size // _PER_SIGNAL) * _PER_SIGNAL
+            end += -(-value.size // abi.SIGNAL_VALUES) * abi.SIGNAL_VALUES
         else:
             scalars_seen += 1
 
@@ -45,13 +43,14 @@ def write_print(unit: Unit, text: Callable[..., str], values: Sequence[Held], ty
     unit.sites.append(Site(render))
     for first in firsts:
         site = abi.CONTINUED if first else len(unit.sites) - 1
-        unit.emit(isa.Signal(site, tuple(scalars[first : first + _PER_SIGNAL])))
+        unit.emit(isa.Signal(site, tuple(scalars[first : first + abi.SIGNAL_VALUES])))
     for array in values:
         if isinstance(array, Buffer) and array.size:
-            last = (array.size - 1) // _PER_SIGNAL
+            last = (array.size - 1) // abi.SIGNAL_VALUES
             part = unit.register("part", INDEX, 0, last) if last else ZERO
             places = [
-                minimum(part * _PER_SIGNAL + k, array.size - 1) for k in range(min(_PER_SIGNAL, array.size))
+                minimum(part * abi.SIGNAL_VALUES + k, array.size - 1)
+                for k in range(min(abi.SIGNAL_VALUES, array.size))
             ]
             sent = tuple(arg(k, array.dtype) for k in range(len(places)))
             with unit.loop(part):

@@ -1,1 +1,1 @@
-"""A report as a web page, and as a trace for Perfetto."""
+"""A report as a web page, and as a trace for Perfetto or XProf."""

@@ -186,6 +186,10 @@ def test_a_trace_is_not_reused_for_other_answers():
             assert function(0) == expected
 
 
+def test_compare_gets_the_same_answers():
+    assert xpujax.compare(lambda x: x * pltpu.get_tpu_info().num_cores, jnp.ones(4)).ok
+
+
 def test_tpu_info_comes_from_the_chip_file(chip_file):
     with xpujax.options(chip=chip_file("[matrix]", "units = 3", 'buffer = "12 MiB"')):
         info = pltpu.get_tpu_info()
