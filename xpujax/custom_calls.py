@@ -6,9 +6,11 @@ function that emits graph ops, so this also works for a module that arrives as b
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
@@ -46,3 +48,9 @@ def custom_call_op(
         has_side_effect=ir.BoolAttr.get(has_side_effect),
         backend_config=ir.StringAttr.get(f"{name} {handle.key}"),
     )
+
+
+@functools.cache
+def print_effects() -> Any:
+    """A print's effects, which JAX allows in loops and branches, and never drops."""
+    return jax.make_jaxpr(lambda: jax.debug.print(""))().effects

@@ -41,7 +41,7 @@ class StepReport:
     phase: str
     op: str
     seconds: float
-    step: Action = internal()
+    step: Action = field(repr=False, compare=False)
 
     @property
     def line(self) -> str:

@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 
 from xpujax import jax_private
-from xpujax.custom_calls import custom_call
+from xpujax.custom_calls import custom_call, print_effects
 from xpujax.frontend.jitted import jit
 from xpujax.kps.batching import batched
 from xpujax.kps.lowering import element_type
@@ -228,13 +228,8 @@ def _unused(name: str, taken: set[str]) -> str:
     return name
 
 
-@functools.cache
-def _print_effects() -> Any:
-    return jax.make_jaxpr(lambda: jax.debug.print(""))().effects
-
-
 def _abstract(*_: Any, kernel: _Kernel) -> tuple[list[Any], Any]:
-    return list(kernel.results), _print_effects() if kernel.prints else frozenset()
+    return list(kernel.results), print_effects() if kernel.prints else frozenset()
 
 
 def _lowering(context: Any, *operands: Any, kernel: _Kernel) -> list[Any]:

@@ -22,7 +22,7 @@ from xpujax.lowering.ir import ops
 from xpujax.lowering.ir.graph import Type, Value
 from xpujax.lowering.ir.rewrite import emit
 from xpujax.lowering.user_passes import function_names
-from xpujax.ops.primitive import on_chip
+from xpujax.ops.primitive import on_chip, over_batch
 from xpujax.runtime.errors import CompileError
 from xpujax.runtime.execute.executor import Executor
 from xpujax.runtime.ir import dtypes, isa
@@ -47,10 +47,7 @@ class _Routine:
         return self.name
 
     def evaluate(self, *operands: Any) -> Any:
-        function = self.reference
-        for _ in range(self.batch):
-            function = jax.vmap(function)
-        return function(*operands)
+        return over_batch(self.reference)(*operands, batched=self.batch)
 
 
 def library_call(reference: Function, cost: Function) -> Function:

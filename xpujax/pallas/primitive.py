@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax
 from jax.extend import core
 
 from xpujax import jax_private
-from xpujax.custom_calls import custom_call
+from xpujax.custom_calls import custom_call, print_effects
 from xpujax.lowering.expand.registry import Expansion, Operation
 from xpujax.lowering.ir import build, ops
 from xpujax.lowering.ir.effects import Action
@@ -42,14 +41,8 @@ def strided(span: Any, shape: Shape, strides: Sequence[int]) -> Any:
     return _graph_op_p.bind(span, name="slice", expand=expand, avals=avals, has_effects=False)[0]
 
 
-@functools.cache
-def _print_effects() -> Any:
-    """A print's effects, which JAX allows in loops and branches, and never drops."""
-    return jax.make_jaxpr(lambda: jax.debug.print(""))().effects
-
-
 def _abstract(*_: Any, avals: Sequence[Any], has_effects: bool, **__: Any) -> tuple[Sequence[Any], Any]:
-    return avals, _print_effects() if has_effects else core.no_effects
+    return avals, print_effects() if has_effects else core.no_effects
 
 
 def _lowering(context: Any, *operands: Any, name: str, expand: Expansion, has_effects: bool, **_: Any) -> Any:
