@@ -88,6 +88,11 @@ def test_only_a_tiles_padding_may_be_copied_past_the_end(start, length):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.xfail(
+    jax.__version_info__ < (0, 11),
+    reason="JAX 0.10 puts the scalar before the ref, then drops the ref's update: all 4,096 stay old",
+    strict=True,
+)
 def test_core_map_closes_over_refs_and_scalars():
     def function(x, amount):
         ref = jax.new_ref(x)
