@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.compute_on import compute_on
 from jax.sharding import PartitionSpec as P
 
 import xpujax
@@ -168,14 +167,15 @@ def test_compare_judges_every_kernel_each_time():
     assert first == second == 3
 
 
-def on_the_host(x):
-    with compute_on("device_host"):
-        return jax.jit(jnp.sin)(x)
-
-
-@pytest.mark.parametrize(("function", "black_list"), [(jnp.sin, "sien"), (on_the_host, "")])
-def test_every_process_gets_a_pass_s_warning(monkeypatch, function, black_list):
+@pytest.mark.parametrize(
+    ("attributes", "black_list"),
+    [("", "sien"), ('{mhlo.frontend_attributes = {_xla_compute_type = "host"}}', "")],
+)
+def test_every_process_gets_the_warning_of_a_pass(monkeypatch, attributes, black_list):
+    text = f"""func.func @main(%x: tensor<3xf32>) -> tensor<3xf32> {{
+      %y = stablehlo.negate %x {attributes} : tensor<3xf32>
+      return %y : tensor<3xf32> }}"""
     for _ in range(2):
         monkeypatch.setattr(host_steps, "_warned", set())
-        with pytest.warns(host_steps.HostFallbackWarning):
-            compiled(function, black_list=black_list)
+        with pytest.warns(host_steps.HostFallbackWarning), xpujax.options(black_list=black_list):
+            xpujax.from_stablehlo(text).compile()
