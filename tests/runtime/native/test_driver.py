@@ -45,7 +45,10 @@ def test_idle_workers_sleep():
             xpujax.jit(lambda x: x @ x)(np.ones((512, 512), np.float32))
         def running():
             others = (p for p in pathlib.Path("/proc/self/task").iterdir() if p.name != str(os.getpid()))
-            return any((p / "stat").read_text().rpartition(") ")[2][0] == "R" for p in others)
+            try:
+                return any((p / "stat").read_text().rpartition(") ")[2][0] == "R" for p in others)
+            except OSError:  # one of the compiler's threads ended just now, so look again
+                return True
         while running():
             time.sleep(0.05)
     """
