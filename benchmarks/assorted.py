@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-import xpujax
-from benchmarks.timing import print_ratios, steady_allocator
+from benchmarks.timing import both_jits, print_ratios, steady_allocator
 from benchmarks.workloads import conv, fill, ints
 
 
@@ -57,8 +56,7 @@ PROGRAMS: dict[str, tuple[Any, ...]] = {
 
 def both_sides(name: str) -> list[Callable[[], Any]]:
     function, *shapes = PROGRAMS[name]
-    arguments = jax.device_put(fill(shapes))
-    return [functools.partial(jit(function), *arguments) for jit in (xpujax.jit, jax.jit)]
+    return both_jits(function, fill(shapes))
 
 
 if __name__ == "__main__":

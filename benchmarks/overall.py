@@ -15,7 +15,7 @@ import jax
 
 import xpujax
 from benchmarks import applications, assorted, workloads
-from benchmarks.timing import best_times, seconds, settle, steady_allocator, summary
+from benchmarks.timing import best_times, both_jits, seconds, settle, steady_allocator, summary
 
 NAMES = [*workloads.WORKLOADS, *applications.PROGRAMS, *assorted.PROGRAMS]
 
@@ -25,9 +25,7 @@ def both_sides(name: str) -> list[Callable[[], Any]]:
         function, shapes = workloads.build(name)
     else:
         function, *shapes = (applications.PROGRAMS | assorted.PROGRAMS)[name]
-    arguments = jax.device_put(workloads.fill(shapes))
-    jax.jit(function).trace(*arguments)  # JAX keeps the trace, so neither side should pay for it
-    return [functools.partial(jit(function), *arguments) for jit in (xpujax.jit, jax.jit)]
+    return both_jits(function, workloads.fill(shapes))
 
 
 def first_call(call: Callable[[], Any]) -> float:

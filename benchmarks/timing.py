@@ -1,5 +1,6 @@
 """How the benchmarks time things on a noisy machine."""
 
+import functools
 import os
 import statistics
 import sys
@@ -8,6 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+
+import xpujax
 
 # With the default allocator settings, page faults swing XLA against itself by 3x.
 _STEADY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_ARENA_MAX": "1"}
@@ -19,6 +22,13 @@ def steady_allocator() -> None:
     """Starts the script again with the allocator settings, which are read only at start-up."""
     if not _STEADY.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | _STEADY)
+
+
+def both_jits(function: Callable[..., Any], arguments: Sequence[Any]) -> list[Callable[[], Any]]:
+    """The call under `xpujax.jit`, and under `jax.jit`."""
+    arguments = jax.device_put(arguments)
+    jax.jit(function).trace(*arguments)  # JAX keeps the trace, so neither side should pay for it
+    return [functools.partial(jit(function), *arguments) for jit in (xpujax.jit, jax.jit)]
 
 
 def seconds(call: Callable[[], Any]) -> float:

@@ -15,6 +15,7 @@ if not os.path.isdir(os.path.join(__path__[0], "runtime")):
 # A script may clear out its old checkpoints before it makes a call.
 if os.environ.get("XPUSIM_SKIP_RUN"):
     importlib.import_module("xpujax.runtime.options").guard_files_if_options_are_valid()
+
 _HOMES = {
     "jit": "xpujax.frontend.jitted",
     "from_stablehlo": "xpujax.frontend.stages",

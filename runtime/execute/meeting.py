@@ -87,7 +87,7 @@ class Meeting:
                 raise self._error(
                     f"a copy or a signal is never waited for: {name} ends at {semaphore.count:,} "
                     f"on {peer(self.kernel, number)}",
-                    self._event("started", credit.origin, credit.sender),
+                    self.scene.peer_event("started", credit.origin, credit.sender),
                 )
         if self.history:
             self.history.close(self.left)
@@ -117,9 +117,6 @@ class Meeting:
 
     def _error(self, problem: str, *details: str) -> SanitizerError:
         return SanitizerError(self.scene.report(problem, *details))
-
-    def _event(self, what: str, origin: int, number: int) -> str:
-        return self.scene.line(what, origin, f" on {peer(self.kernel, number)}")
 
     def _can_go_on(self, worker: _Worker) -> bool:
         if worker.wait:
@@ -152,7 +149,7 @@ class Meeting:
                 receiver = self._receiver(worker, step, *values[:2])
                 if values[3] < 0:
                     problem = f"a signal of {values[3]:,} would lower {self.peers.semaphores[values[2]]}"
-                    raise self._error(problem, self._event("sent", step.origin, worker.number))
+                    raise self._error(problem, self.scene.peer_event("sent", step.origin, worker.number))
                 clock = self.history.release(worker.number) if self.history else None
                 self.semaphores[receiver, values[2]].add(Credit(values[3], worker.number, step.origin, clock))
             case isa.Send():
@@ -164,7 +161,7 @@ class Meeting:
         for what, index, count in (("chip", chip, len(self.peers.chips)), ("core", unit, self.units)):
             if not 0 <= index < count:
                 problem = f"device_id names no {what} of the {count} that run the kernel"
-                raise self._error(problem, self._event("sent", step.origin, worker.number))
+                raise self._error(problem, self.scene.peer_event("sent", step.origin, worker.number))
         return chip * self.units + unit
 
     def _data(self, worker: _Worker, buffer: isa.Buffer) -> Array:

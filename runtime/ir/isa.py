@@ -648,6 +648,12 @@ def registers(block: Sequence[Instruction]) -> set[Expr]:
     return {step.register for step in walk(block) if isinstance(step, Assign | Load)}
 
 
+def asynchronous_buffers(block: Sequence[Instruction]) -> set[Buffer]:
+    """Those at either end of a transfer that may still be in flight after its instruction."""
+    started = (x for x in walk(block) if isinstance(x, Send) or (isinstance(x, Dma) and not x.wait))
+    return {tile.buffer for step in started for tile in step.tiles}
+
+
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     """Row-major strides, with 0 for a dimension of one element."""
     strides, step = [], 1

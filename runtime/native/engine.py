@@ -10,7 +10,6 @@ import collections
 import concurrent.futures
 import contextvars
 import ctypes
-import functools
 import hashlib
 import pickle
 import threading
@@ -50,9 +49,9 @@ class _Object(NamedTuple):
 class NativeKernel:
     """The driver reads the code's address from `entry` at each launch, so it can change during a run."""
 
-    def __init__(self, name: str, made: _Object, target: Host) -> None:
+    def __init__(self, fingerprint: str, made: _Object, target: Host) -> None:
         self.scratch_bytes, self.work = made.scratch_bytes, made.work
-        self._name, self._target = name, target
+        self._fingerprint, self._target = fingerprint, target
         self._libraries: list[Any] = []  # code is unloaded with its library
         self._address = ctypes.c_int64()
         self.entry = ctypes.addressof(self._address)
@@ -65,31 +64,36 @@ class NativeKernel:
     def optimize(self) -> None:
         if text := self._object.text:
             made = self._object._replace(code=compile_object(text, self._target), text=None)
-            cache.save(self._name, pickle.dumps(made))
+            cache.save(cache.code_name(self._fingerprint, self._target), pickle.dumps(made))
             self._link(made)
 
     def _link(self, made: _Object) -> None:
-        routines = {name: _routine(name, self._target)[name] for name in made.routines}
+        routines = {name: _routines[name, self._target][name] for name in made.routines}
         self._libraries.append(library := link(made.code, [ENTRY], routines))
         self._address.value, self._object = library[ENTRY], made._replace(code=b"")
 
 
-_kernels: collections.OrderedDict[str, NativeKernel] = collections.OrderedDict()
+_kernels: collections.OrderedDict[tuple[str, Host], NativeKernel] = collections.OrderedDict()
+_routines: dict[tuple[str, Host], Any] = {}  # their libraries, which are never unloaded
 
 
 def load_kernels(kernels: Sequence[Kernel], target: Host) -> dict[Kernel, NativeKernel]:
+    keys = {kernel: (_fingerprint(kernel), target) for kernel in dict.fromkeys(kernels)}
+    quick_start = current_options().quick_start
     with forks_wait(), _lock, collector_paused():
-        names = {kernel: cache.code_name(_fingerprint(kernel), target) for kernel in dict.fromkeys(kernels)}
-        missing = {name: kernel for kernel, name in names.items() if name not in _kernels}
-        objects = _side_by_side(lambda name: _object(name, missing[name], target), missing)
-        _side_by_side(lambda name: _routine(name, target), {x for made in objects for x in made.routines})
-        for name, made in zip(missing, objects, strict=True):
-            _kernels[name] = NativeKernel(name, made, target)
-        loaded = {kernel: _kernels[name] for kernel, name in names.items()}
-        for name in names.values():
-            _kernels.move_to_end(name)
-            if not current_options().quick_start:
-                _kernels[name].optimize()
+        missing = {key[0]: kernel for kernel, key in keys.items() if key not in _kernels}
+        objects = _side_by_side(
+            lambda fingerprint: _object(fingerprint, missing[fingerprint], target), missing
+        )
+        unlinked = {name for made in objects for name in made.routines if (name, target) not in _routines}
+        _side_by_side(lambda name: _link_routine(name, target), unlinked)
+        for fingerprint, made in zip(missing, objects, strict=True):
+            _kernels[fingerprint, target] = NativeKernel(fingerprint, made, target)
+        loaded = {kernel: _kernels[key] for kernel, key in keys.items()}
+        for key in keys.values():
+            _kernels.move_to_end(key)
+            if not quick_start:
+                _kernels[key].optimize()
         while len(_kernels) > _KEPT_KERNELS:
             _kernels.popitem(last=False)
     return loaded
@@ -104,11 +108,9 @@ def _side_by_side(make: Callable[[str], T], names: Collection[str]) -> list[T]:
         return list(pool.map(lambda name: context.copy().run(make, name), names))
 
 
-def _object(name: str, kernel: Kernel, target: Host) -> _Object:
-    if stored := cache.load(name):
-        return cast(_Object, pickle.loads(stored))
-    cache.save(name, pickle.dumps(made := _compile(kernel, target)))
-    return made
+def _object(fingerprint: str, kernel: Kernel, target: Host) -> _Object:
+    stored = cache.cached(fingerprint, target, lambda: pickle.dumps(_compile(kernel, target)))
+    return cast(_Object, pickle.loads(stored))
 
 
 def _fingerprint(kernel: Kernel) -> str:
@@ -128,8 +130,7 @@ def _compile(kernel: Kernel, target: Host) -> _Object:
     return _Object(code, scratch_bytes, work, routines, text if is_quick else None)
 
 
-@functools.cache
-def _routine(name: str, target: Host) -> Any:
+def _link_routine(name: str, target: Host) -> None:
     """These are always optimized: quick code for a product is six times as slow."""
     code = cache.cached(name, target, lambda: compile_object(write_routine(name, target).text(), target))
-    return link(code, [name], {})
+    _routines[name, target] = link(code, [name], {})

@@ -171,13 +171,15 @@ class History:
                 copies = (x for x in shadow.in_flight if x.writes == writes)
                 copy = next(x for x in copies if element in x.get(np.arange(x.buffer.size)))
                 why = "its DMA is in flight, and no wait has shown it to be over"
-                raise self._race(touch, element, why, self._event(copy.verb, copy.origin, copy.worker))
+                raise self._race(
+                    touch, element, why, self.scene.peer_event(copy.verb, copy.origin, copy.worker)
+                )
         for (witness, writes), plane in shadow.events.items():
             if witness != touch.worker and (writes or touch.writes):
                 event = self.events[(numbers := touch.get(plane)).max(initial=0)]
                 if event.epoch > self.clocks[touch.worker, witness]:
                     element = self._first(touch, numbers == numbers.max())
-                    earlier = self._event(event.verb, event.origin, event.worker)
+                    earlier = self.scene.peer_event(event.verb, event.origin, event.worker)
                     raise self._race(touch, element, "no semaphore orders the two", earlier)
 
     def _check_written(self, touch: Touch, needs: Callable[..., Any]) -> None:
@@ -186,7 +188,7 @@ class History:
             self.early_read = SanitizerError(
                 self.scene.report(
                     f"use of uninitialised {touch.buffer.name}[{self._first(touch, ~written)}]",
-                    self._event("read before any write or copy", touch.origin, touch.worker),
+                    self.scene.peer_event("read before any write or copy", touch.origin, touch.worker),
                     self.scene.describe(touch.buffer),
                 )
             )
@@ -194,16 +196,13 @@ class History:
     def _first(self, touch: Touch, among: Array) -> int:
         return int(touch.get(np.arange(touch.buffer.size))[among].min())
 
-    def _event(self, what: str, origin: int, worker: int) -> str:
-        return self.scene.line(what, origin, f" on {peer(self.kernel, worker)}")
-
     def _race(self, touch: Touch, element: int, why: str, earlier: str) -> SanitizerError:
         owner = peer(self.kernel, touch.owner, whole_chip=touch.buffer.space is Space.GLOBAL)
         return SanitizerError(
             self.scene.report(
                 f"race on {touch.buffer.name}[{element}] of {owner}: {why}",
                 earlier,
-                self._event(touch.verb, touch.origin, touch.worker),
+                self.scene.peer_event(touch.verb, touch.origin, touch.worker),
                 self.scene.describe(touch.buffer),
             )
         )

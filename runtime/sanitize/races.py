@@ -32,7 +32,7 @@ from xpujax.runtime.sanitize.accesses import (
 from xpujax.runtime.sanitize.atomics import AtomicOrder
 from xpujax.runtime.sanitize.partition import is_private, is_published, written_once
 from xpujax.runtime.sanitize.reports import Scene
-from xpujax.runtime.sanitize.shadow_memory import LEDGER, Clock, ShadowLayout
+from xpujax.runtime.sanitize.shadow_memory import LEDGER, Clock, ShadowLayout, size_of_home
 
 RANK = taint.RANK + 1
 # The first stamp of the launch, of the cluster and of the round.
@@ -127,15 +127,14 @@ class Races:
         advance = on_first_core(isa.Load(_ROUND, clock), isa.Store(clock, _ROUND + self.per_round))
         return [advance, isa.Load(_ROUND, clock), isa.Assign(_ROUND, _ROUND - self.per_round + 1)]
 
-    def _size(self, home: Buffer) -> int:
-        return max(each.size for each in self.homes if self.homes[each] == home)
-
     def _start(self, buffer: Buffer, kind: _Kind) -> Expr:
-        return self.layout.region(("stamps", self.homes[buffer], kind), self._size(self.homes[buffer]))
+        return self.layout.region(
+            ("stamps", self.homes[buffer], kind), size_of_home(self.homes, self.homes[buffer])
+        )
 
     def _times(self, access: Access, kind: _Kind) -> Tile:
         home = self.homes[access.buffer]
-        return self.atomics.times_of(access, (home, kind), self._size(home))
+        return self.atomics.times_of(access, (home, kind), size_of_home(self.homes, home))
 
     def _is_concurrent(self, stamp: Expr, space: Space) -> Expr:
         if space is Space.GLOBAL and not self.has_rounds:

@@ -55,6 +55,10 @@ class Scene:
         """Says that `what` is at an instruction's line, and quotes that line."""
         return quoted(what, self.launch.sources[origin if origin < len(self.launch.sources) else 0], after)
 
+    def peer_event(self, what: str, origin: int, number: int) -> str:
+        """For a worker of a kernel with messages."""
+        return self.line(what, origin, f" on {peer(self.launch.kernel, number)}")
+
     def event(self, what: str, origin: int, other: tuple[int, int] | None = None) -> str:
         place = worker(self.launch.kernel.engine, *(other or (self.cluster, self.core)))
         return self.line(what, origin, f" on {place}")

@@ -49,9 +49,7 @@ class Reporting:
 
     def __init__(self, kernel: Kernel, checks: Checks, fills: Sequence[Buffer]) -> None:
         self.checks = checks
-        steps = list(isa.walk(kernel.body))
-        started = (x for x in steps if isinstance(x, isa.Send) or (isinstance(x, isa.Dma) and not x.wait))
-        in_flight = {tile.buffer for step in started for tile in step.tiles}
+        in_flight = isa.asynchronous_buffers(kernel.body)
         self.watched = {x for x in kernel.written if x in in_flight or x.space is Space.GLOBAL}
         self.start_unwritten = {*fills, *(x for x in received(kernel) if x.space is Space.LOCAL)}
 

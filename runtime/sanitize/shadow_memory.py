@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
@@ -28,6 +28,11 @@ class Clock(enum.IntEnum):
     @property
     def tile(self) -> Tile:
         return Tile(LEDGER, const(self))
+
+
+def size_of_home(homes: Mapping[Buffer, Buffer], home: Buffer) -> int:
+    """That of the largest buffer that lies there."""
+    return max(each.size for each in homes if homes[each] == home)
 
 
 class ShadowLayout:

@@ -20,7 +20,7 @@ from xpujax.runtime.ir.isa import Block, Buffer, Instruction, Kernel, Space, Til
 from xpujax.runtime.sanitize import races, taint
 from xpujax.runtime.sanitize.accesses import Access, Checks, Inputs, accesses, fill, on_first_core, whole
 from xpujax.runtime.sanitize.reports import Scene
-from xpujax.runtime.sanitize.shadow_memory import LEDGER, Clock, ShadowLayout
+from xpujax.runtime.sanitize.shadow_memory import LEDGER, Clock, ShadowLayout, size_of_home
 
 Use = tuple[Buffer, bool]  # a buffer, and whether it is written
 Pending = frozenset[tuple[Use, Expr]]  # each with its transfer's tag
@@ -147,9 +147,6 @@ class InFlight:
             self._explain_ending, number >= 0, [number], whole(self.latest), inputs, taint.RANK
         )
 
-    def _size(self, home: Buffer) -> int:
-        return max(each.size for each in self.homes if self.homes[each] == home)
-
     @functools.cached_property
     def _reading_tags(self) -> dict[Buffer, range]:
         """The tags of the transfers that read each buffer."""
@@ -167,7 +164,7 @@ class InFlight:
         if writes:
             return 1
         readers = len(self._reading_tags[home]) * (self.kernel.cores if use in self.seen_by_others else 1)
-        return max(min(readers, _MOST_MARKS // max(self._size(home), 1)), 1)
+        return max(min(readers, _MOST_MARKS // max(size_of_home(self.homes, home), 1)), 1)
 
     def _own_plane(self, use: Use, tag: Expr) -> Expr:
         home, writes = use
@@ -177,7 +174,7 @@ class InFlight:
         return (core * len(tags) + tag - tags.start) % self._planes(use)
 
     def _marks(self, access: Access, use: Use, plane: Expr) -> Tile:
-        size, planes = self._size(use[0]), self._planes(use)
+        size, planes = size_of_home(self.homes, use[0]), self._planes(use)
         if use[0].space is Space.LOCAL and self.has_rounds:
             plane, planes = plane + self.core * planes, planes * self.kernel.cores
         return access.over(LEDGER, self.layout.region(("marks", use), size * planes) + plane * size)

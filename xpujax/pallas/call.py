@@ -18,7 +18,7 @@ from xpujax.lowering.ir.effects import MemoryKind, RefMemory
 from xpujax.lowering.ir.graph import Value
 from xpujax.lowering.ir.rewrite import current_block, emit
 from xpujax.pallas.grid import write_call
-from xpujax.pallas.readers import CoreMeshReader, GridReader, equations
+from xpujax.pallas.readers import CoreMeshReader, GridReader, has_prints
 from xpujax.pallas.retrace import Call, definition, refusing
 from xpujax.pallas.views import RefView
 from xpujax.runtime.ir.dtypes import I64, U32
@@ -57,5 +57,4 @@ def lower(by_jax: Callable[..., Any], context: Any, *operands: Any, **params: An
         results = dict(zip(given, emit(launch, inputs, [types[k] for k in given]), strict=True))
         return [results[k] if k in results else build.empty(*type_) for k, type_ in enumerate(op.types)]
 
-    prints = any(eqn.primitive.name == "debug_print" for eqn in equations(jaxpr))
-    return custom_call(context, name, operands, expand_call, has_side_effect=prints)
+    return custom_call(context, name, operands, expand_call, has_side_effect=has_prints(jaxpr))

@@ -75,12 +75,7 @@ class _Dropper:
         self.reads = collections.Counter(tile.buffer for step in steps for tile in step.reads)
         writes = collections.Counter(tile.buffer for step in steps for tile in step.writes)
         self.made_once = {buffer for buffer in temporaries if writes[buffer] == 1}
-        started = (
-            step
-            for step in steps
-            if isinstance(step, isa.Send) or (isinstance(step, isa.Dma) and not step.wait)
-        )
-        self.in_flight = {tile.buffer for step in started for tile in step.tiles}
+        self.in_flight = isa.asynchronous_buffers(body)
 
     def block(self, block: Block) -> Block:
         steps = [self._uses(isa.map_blocks(step, self.block)) for step in block]

@@ -46,11 +46,15 @@ _OPTIMISE = passes_named("drop-invariants", "fold", "count-trips", "simplify", "
 _AtAStep = Callable[[GridStep, Sequence[Any]], Sequence[Any]]  # it also gets the ids along all axes
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+def _equations(jaxpr: Any) -> Iterator[Any]:
     for eqn in jaxpr.eqns:
         yield eqn
         for inner in core.jaxprs_in_params(eqn.params):
-            yield from equations(inner)
+            yield from _equations(inner)
+
+
+def has_prints(jaxpr: Any) -> bool:
+    return any(eqn.primitive.name == "debug_print" for eqn in _equations(jaxpr))
 
 
 def _address(eqn: Any) -> tuple[Any, Any]:
@@ -198,7 +202,7 @@ class CoreMeshReader(_Reader):
         for k, output in aliases.items():
             if self.operands[output].index_map:
                 self.views[k] = self.views[output]
-        if counts and any(map(_is_remote, equations(self.jaxpr))):
+        if counts and any(map(_is_remote, _equations(self.jaxpr))):
             raise Unsupported("a copy between chips has to be waited for in the kernel that starts it")
 
         def body(step: GridStep, _: Sequence[Any]) -> Sequence[Any]:
@@ -212,9 +216,8 @@ class CoreMeshReader(_Reader):
 
         call = self._finish(arguments[inputs + outputs :], frozenset([0]), aliases, body)
         read = {value for node in call.body.walk() for value in node.reads}
-        prints = any(eqn.primitive.name == "debug_print" for eqn in equations(self.jaxpr))
         # Cores that cannot tell each other apart write the same bits, which is no race. One stands for all.
-        are_alike = call.body.params[0] not in read and not (aliases or prints)
+        are_alike = call.body.params[0] not in read and not (aliases or has_prints(self.jaxpr))
         return dataclasses.replace(call, grid=(1,)) if are_alike else call
 
 
@@ -228,7 +231,7 @@ class GridReader(_Reader):
         self.grid = tuple(int(n) if hasattr(n, "__index__") else None for n in mapping.grid)
         self.axis_names, self.vmapped = mapping.grid_names or (), mapping.vmapped_dims
         parallel, prefetched = self._parallel(), mapping.num_index_operands
-        if any(map(self._names_a_core, equations(self.jaxpr))):
+        if any(map(self._names_a_core, _equations(self.jaxpr))):
             self.core_axis = min(parallel.difference(self.vmapped), default=None)
         first_output = prefetched + mapping.num_inputs
         arguments = self._arguments(first_output, mapping.num_outputs)
