@@ -29,6 +29,8 @@ from xpujax.lowering.emit.spans import Span, Spans
 from xpujax.lowering.emit.tiles import footprint
 from xpujax.lowering.emit.units import UnitWriter, box, factors_of
 from xpujax.lowering.ir import ops
+from xpujax.runtime.cost.amounts import rated_as, vector_cycles
+from xpujax.runtime.cost.rates import Rates
 from xpujax.runtime.ir import isa
 from xpujax.runtime.ir.assumptions import MASKED_TILES, ONE_PASS
 from xpujax.runtime.ir.dtypes import BOOL, widened
@@ -60,7 +62,7 @@ _STREAMED_EDGES = (32, 16, 12, 8, 6, 4, 3, 2, 1)
 _CANDIDATES = 3  # that are written out and estimated
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(256)
 def emit_attention(op: ops.Attention, params: tuple[Buffer, ...], chip: Chip) -> tuple[isa.Kernel, str]:
     """The kernel, and the reason for its tile size."""
     axes = _AttentionAxes(op.body)
@@ -74,6 +76,21 @@ def emit_attention(op: ops.Attention, params: tuple[Buffer, ...], chip: Chip) ->
     passes = "one pass" if best.passes == 1 else f"each of {best.passes} passes"
     reason = f"tiles of {tile} scores take {used} on {kernel.clusters} matrix units, made in {passes}"
     return kernel, reason + ", except where they are masked" * bool(op.masked)
+
+
+def unskipped_floor(body: ops.Fusion, chip: Chip) -> float:
+    """No kernel that skips nothing is quicker: it takes the products, and the exponentials at least once."""
+    axes, rates = _AttentionAxes(body), Rates(chip, isa.Engine.MATRIX, 0)
+    matrix = 0.0
+    for fold in (fold for fold in body.folds if fold.kind == "dot"):
+        types = [fold.mode or x.dtype.name for x in factors_of(fold, chip)]
+        matrix += 2 * axes.volume(axes(*fold.values)) * max(rates.flop(rated_as(name)) for name in types)
+    powers = [x for x in find(body.roots, "exp") if axes(x) == axes.scores]
+    steps = [x for x in postorder(powers, set(find(powers, "load"))) if axes(x) == axes.scores]
+    by_lanes = vector_cycles([x for x in steps if x.args and x.op != "load" and x.dtype.is_float], chip)
+    vector = sum(axes.volume(axes.scores) / lanes * cycles for lanes, cycles in by_lanes.items())
+    vector *= rates.vector_cycle
+    return float(matrix + vector * rates.exposed_share(vector, matrix)) / chip.matrix_units
 
 
 class _AttentionAxes(Spans):

@@ -26,7 +26,9 @@ from xpujax.lowering.emit.shared_memory import reused_inputs
 from xpujax.lowering.emit.spans import Spans, unit_stride_axis
 from xpujax.lowering.emit.tiles import footprint
 from xpujax.lowering.ir import ops
+from xpujax.runtime.cost.roofline import Totals, roofline_seconds
 from xpujax.runtime.ir import isa
+from xpujax.runtime.ir.dtypes import chip_bytes
 from xpujax.runtime.ir.expr import Expr
 from xpujax.runtime.ir.isa import Buffer
 from xpujax.runtime.ir.walk import find
@@ -70,6 +72,19 @@ def price_on_cores(fusion: ops.Fusion, params: Sequence[Buffer], chip: Chip) -> 
     tiling, price = planner.best
     tiles = math.prod(-(-fusion.extents[a] // tiling.sizes[a]) for a in planner.spans.outer)
     return FusionPrice(float(price.seconds), float(price.score), planner.floor, tiles)
+
+
+def floor_on_cores(fusion: ops.Fusion, params: Sequence[Buffer], chip: Chip) -> float:
+    """The seconds that it takes to move its elements once, which is known without planning it."""
+    spans, moved = Spans(fusion), collections.Counter[Buffer]()
+    accesses = [(params[load.position], load.args[0]) for load in find(fusion.roots, "load")]
+    accesses += zip(
+        params[len(params) - len(fusion.writes) :], [x.offset for x in fusion.writes], strict=True
+    )
+    for far, offset in accesses:
+        moved[far] = max(moved[far], min(spans.volume(spans(offset)), far.size))
+    nbytes = sum(chip_bytes(far.dtype, elements) for far, elements in moved.items())
+    return float(roofline_seconds(Totals(global_bytes=nbytes, serial_transfers=0), chip))
 
 
 def _reason(planner: _Planner, kernel: isa.Kernel, chip: Chip) -> str:
@@ -225,4 +240,4 @@ class _Planner:
             yield _Choice(tiling, TilePrice(*(each[at] for each in price)))
 
 
-_planner = functools.lru_cache(256)(_Planner)
+_planner = functools.lru_cache(1024)(_Planner)

@@ -26,11 +26,16 @@ _TIE = 1e-9  # rounding must not decide between equally quick kernels
 
 def fastest(kernels: Iterable[Kernel], chip: Chip) -> tuple[int, Kernel]:
     """The position of the quickest, and that kernel, double-buffered if it pays. Earlier ones win ties."""
-    forms = [(position, form) for position, kernel in enumerate(kernels) for form in _forms(kernel, chip)]
-    if len(forms) == 1:
-        return forms[0]
-    seconds = [kernel_seconds(form, chip) for _, form in forms]
-    return next(form for form, own in zip(forms, seconds, strict=True) if own <= min(seconds) * (1 + _TIE))
+    forms = [list(_forms(kernel, chip)) for kernel in kernels]
+    position = _quickest([each[-1] for each in forms], chip)  # second copies slow no kernel down by much
+    return position, forms[position][_quickest(forms[position], chip)]
+
+
+def _quickest(kernels: Sequence[Kernel], chip: Chip) -> int:
+    if len(kernels) == 1:
+        return 0
+    seconds = [kernel_seconds(kernel, chip) for kernel in kernels]
+    return next(k for k, own in enumerate(seconds) if own <= min(seconds) * (1 + _TIE))
 
 
 def double_buffered(kernel: Kernel, chip: Chip) -> Kernel:

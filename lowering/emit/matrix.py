@@ -75,7 +75,7 @@ def _vectors_can_compete(padding: float, operand_type: str, chip: Chip) -> bool:
     return bool(arithmetic_seconds(by_vector, chip) < arithmetic_seconds(by_matrix, chip))
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(1024)
 def _emitter(fusion: ops.Fusion, params: tuple[Buffer, ...], chip: Chip) -> _ProductEmitter:
     return _ProductEmitter(fusion, params, chip)
 

@@ -99,7 +99,7 @@ def copy_kernel(value: Value, chip: Chip) -> Kernel:
     return _emit(fusion, kernel_params([value], [value]), chip)[0]
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(1024)
 def _emit(
     fusion: ops.Fusion, params: tuple[Buffer, ...], chip: Chip
 ) -> tuple[Kernel, str, tuple[tuple[int, int], ...]]:

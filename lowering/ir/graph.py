@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, NoReturn, cast
+from typing import TYPE_CHECKING, Any, Final, Generic, cast
 
 from xpujax.lowering.ir.ops import Op
 from xpujax.runtime.ir.dtypes import DType, Shape, chip_bytes, type_text
@@ -25,28 +25,15 @@ else:
 
 T = TypeVar("T")
 Type = tuple[DType, Shape]
-_fill = object.__setattr__
 
 
-class _Immutable:
-    """Only a constructor fills its slots, with `_fill`."""
-
-    __slots__ = ()
-
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise AttributeError(f"the IR is immutable; make a new {type(self).__name__} with another {name}")
-
-
-class Value(_Immutable):
+class Value:
     __slots__ = ("dtype", "node", "shape")
-    dtype: DType
-    shape: Shape
-    node: Node | None  # None for a parameter
 
     def __init__(self, dtype: DType, shape: Shape, node: Node | None = None) -> None:
-        _fill(self, "dtype", dtype)
-        _fill(self, "shape", shape)
-        _fill(self, "node", node)
+        self.dtype: Final = dtype
+        self.shape: Final = shape
+        self.node: Final = node  # None for a parameter
 
     @property
     def type(self) -> Type:
@@ -70,29 +57,24 @@ class Value(_Immutable):
 
     def made_by(self, kind: builtins.type[OpT]) -> Node[OpT] | None:
         """The node that computes this value, if its op is of that kind."""
-        node = self.node
-        return cast("Node[OpT]", node) if node and isinstance(node.op, kind) else None
+        node: Node[Any] | None = self.node
+        return node if node and isinstance(node.op, kind) else None
 
     def __repr__(self) -> str:
         return type_text(self.dtype, self.shape)
 
 
-class Node(_Immutable, Generic[OpT]):
+class Node(Generic[OpT]):
     __slots__ = ("inputs", "label", "op", "outputs", "source")
-    op: OpT
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    source: Source
-    label: str  # the StableHLO op that it came from
 
     def __init__(
         self, op: OpT, inputs: Sequence[Value], types: Iterable[Type], source: Source, label: str
     ) -> None:
-        _fill(self, "op", op)
-        _fill(self, "inputs", tuple(inputs))
-        _fill(self, "outputs", tuple([Value(dtype, shape, self) for dtype, shape in types]))
-        _fill(self, "source", source)
-        _fill(self, "label", label)
+        self.op: Final = op
+        self.inputs: Final = tuple(inputs)
+        self.outputs: Final[tuple[Value, ...]] = tuple([Value(dtype, shape, self) for dtype, shape in types])
+        self.source: Final = source
+        self.label: Final = label  # the StableHLO op that it came from
 
     def reading(self, inputs: tuple[Value, ...]) -> Node[OpT]:
         """A copy with other inputs."""
@@ -133,15 +115,22 @@ class Graph:
     def has_effects(self) -> bool:
         return any(node.op.has_effects for node in self.nodes)
 
-    def walk(self) -> Iterator[Node]:
+    @cached_property
+    def _with_inner_nodes(self) -> tuple[Node, ...]:
+        nodes: list[Node] = []
         for node in self.nodes:
-            yield node
+            nodes.append(node)
             for region in node.op.regions:
-                yield from region.walk()
+                nodes += region.walk()
+        return tuple(nodes)
+
+    def walk(self) -> tuple[Node, ...]:
+        """Each node, and after it those of its regions."""
+        return self._with_inner_nodes
 
     def with_regions(self) -> list[Graph]:
         """This graph, and all that are inside it."""
-        return [self, *(region for node in self.walk() for region in node.op.regions)]
+        return [self, *[region for node in self.walk() for region in node.op.regions]]
 
     def find(self, kind: type[OpT]) -> list[Node[OpT]]:
         """The nodes with an op of that kind, those in regions included."""
@@ -149,12 +138,8 @@ class Graph:
 
     def count_uses(self) -> Counter[Value]:
         """How often each value is an input or a result, here or in a region."""
-        uses = Counter(self.results)
-        for node in self.walk():
-            uses.update(node.inputs)
-            for region in node.op.regions:
-                uses.update(region.results)
-        return uses
+        inputs = [value for node in self.walk() for value in node.inputs]
+        return Counter(inputs + [value for graph in self.with_regions() for value in graph.results])
 
 
 def depth_first(root: T, inputs_of: Callable[[T], Iterable[T]]) -> Iterator[T]:

@@ -70,7 +70,13 @@ def on(kind: type[OpT], rule: Callable[[Node[OpT]], Sequence[Value] | None]) -> 
 
 
 def first_of(*rules: Rule) -> Rule:
-    return lambda node: next((new for rule in rules if (new := rule(node)) is not None), None)
+    def first(node: Node) -> Sequence[Value] | None:
+        for rule in rules:
+            if (new := rule(node)) is not None:
+                return new
+        return None
+
+    return first
 
 
 def rewrite(

@@ -11,6 +11,7 @@ from xpujax.lowering.attention.bodies import AttentionBody
 from xpujax.lowering.attention.masks import MaskProof, Range, prove_masks
 from xpujax.lowering.attention.row_sums import row_sums_from_outputs
 from xpujax.lowering.attention.scores import Consumer, DefUse, NotAttention, Scores, find_scores, softmax_axes
+from xpujax.lowering.emit.attention import unskipped_floor
 from xpujax.lowering.emit.online import largest
 from xpujax.lowering.ir import build, ops
 from xpujax.lowering.ir.graph import Graph, Node, Value
@@ -94,11 +95,17 @@ def _choose(bodies: Sequence[AttentionBody], chip: Chip, at_any_cost: bool) -> b
         return graph_seconds(excerpt(fused.nodes, fused.new), chip)
 
     plain, skipping = (_fused(bodies, skips, _covered(bodies)[-1]) for skips in (False, True))
-    seconds = {False: priced(plain)}
+    can_skip, seconds = len(skipping.nodes) > len(bodies), dict[bool, float]()
     checks = sum(isinstance(node.op, ops.Reduce) for node in skipping.nodes)
     # A causal mask saves half at best, and each check takes a launch.
-    if len(skipping.nodes) > len(bodies) and seconds[False] / 2 > checks * roofline_seconds(Totals(), chip):
-        seconds[True] = priced(skipping)
+    worth_checking = 2 * checks * roofline_seconds(Totals(), chip)
+    floor = sum(unskipped_floor(body.fusion, chip) for body in bodies) if can_skip else 0.0
+    if floor > worth_checking and (own := priced(skipping)) < floor:
+        seconds[True] = own
+    else:
+        seconds[False] = priced(plain)
+        if can_skip and seconds[False] > worth_checking:
+            seconds[True] = priced(skipping)
     skips = min(seconds, key=seconds.__getitem__)
     to_beat = math.inf if at_any_cost else _unfused_seconds(bodies, seconds[skips], chip)
     return skips if seconds[skips] < to_beat else None

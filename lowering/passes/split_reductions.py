@@ -10,10 +10,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from xpujax.lowering.emit.cluster import WORTHWHILE, price_on_cores
+from xpujax.lowering.emit.cluster import WORTHWHILE, floor_on_cores, price_on_cores
 from xpujax.lowering.emit.levels import Levels
 from xpujax.lowering.emit.spans import Spans
 from xpujax.lowering.emit.tile import kernel_params
@@ -80,7 +80,7 @@ def _params(fusion: Fusion, inputs: Sequence[Type], outputs: Sequence[Type]) -> 
     return kernel_params(*([Value(*type_) for type_ in side] for side in (read, outputs)))
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(1024)
 def _fastest(fusion: Fusion, types: tuple[Type, ...], chip: Chip) -> _Split | None:
     """Tries fewer and fewer parts, for as long as that is faster. None if the whole is about as fast."""
     params = _params(fusion, types[: -len(fusion.writes)], types[-len(fusion.writes) :])
@@ -97,13 +97,15 @@ def _fastest(fusion: Fusion, types: tuple[Type, ...], chip: Chip) -> _Split | No
         share = -(-length // parts)
         multiple = chip.lanes if share > 4 * chip.lanes else 1
         split = _Split(fusion, types, -(-share // multiple) * multiple)
+        parts //= _FEWER_PARTS
+        if split.floor(chip) >= whole.score:
+            continue
         score = split.score(chip)
         if score > least * WORTHWHILE:
             break
         best, least = (split, score) if score < least else (best, least)
         if least <= unbeatable:
             break
-        parts //= _FEWER_PARTS
     return best if least < whole.score else None
 
 
@@ -129,13 +131,15 @@ class _Split:
         else:
             self._reduce(Levels(Spans(fusion)))
 
+    def floor(self, chip: Chip) -> float:
+        return sum(floor_on_cores(fusion, params, chip) for fusion, params in self._kernels())
+
     def score(self, chip: Chip) -> float:
-        return sum(
-            price_on_cores(
-                fusion, _params(fusion, *([self.types[k] for k in side] for side in sides)), chip
-            ).score
-            for fusion, *sides in self.launches
-        )
+        return sum(price_on_cores(fusion, params, chip).score for fusion, params in self._kernels())
+
+    def _kernels(self) -> Iterator[tuple[Fusion, tuple[Buffer, ...]]]:
+        for fusion, *sides in self.launches:
+            yield fusion, _params(fusion, *([self.types[k] for k in side] for side in sides))
 
     def _reduce(self, levels: Levels) -> None:
         fusion, writes = self.fusion, self._writes

@@ -28,6 +28,8 @@ class Work(enum.Enum):
     VECTOR_CYCLES = enum.auto()
     SCALAR_CYCLES = enum.auto()
 
+    __hash__ = object.__hash__  # an enum's own runs in Python
+
 
 @dataclass(frozen=True)
 class Bytes:
@@ -99,7 +101,7 @@ class Tariff:
         # Vectors lie along the last dimension that has more than one element.
         along = max((d for d, extent in enumerate(step.shape) if extent.hi > 1), default=None)
         row_length = 1 if along is None else sizes[along]
-        cycles = row_cycles(_by_lanes(_timed(step, mapped, combined), self.chip), row_length)
+        cycles = row_cycles(vector_cycles(_timed(step, mapped, combined), self.chip), row_length)
         if isinstance(step, isa.Reduce):
             cycles += sum(self._combining_cycles(step, x, row_length, along) for x in combined)
         return {
@@ -113,7 +115,7 @@ class Tariff:
         rest = iter(sizes)
         m, n, k = (math.prod(itertools.islice(rest, len(side))) for side in (step.m, step.n, step.k))
         types = [step.mode] if step.mode else [tile.buffer.dtype.name for tile in (step.left, step.right)]
-        slowest = min(({"int16": "i16"}.get(name, name) for name in types), key=self.chip.matrix_rate)
+        slowest = min(map(rated_as, types), key=self.chip.matrix_rate)
         edge = self.chip.matrix_edge
         return {
             Flops(slowest): 2 * m * n * k,
@@ -145,7 +147,7 @@ class Tariff:
 def cycles_by_lanes(step: isa.Map | isa.Reduce, chip: Chip) -> tuple[dict[int, float], dict[int, float]]:
     """The cycles for one vector, by the lanes that it has: those of the values, and those of the combiner."""
     mapped, combined = _operations(step)
-    return _by_lanes(_timed(step, mapped, combined), chip), _by_lanes(combined, chip)
+    return vector_cycles(_timed(step, mapped, combined), chip), vector_cycles(combined, chip)
 
 
 def row_cycles(by_lanes: Mapping[int, float], length: Any) -> Any:
@@ -177,7 +179,13 @@ def _timed(step: isa.Map | isa.Reduce, mapped: Sequence[Expr], combined: Sequenc
     return mapped if mapped or combined else step.values[:1]
 
 
-def _by_lanes(operations: Iterable[Expr], chip: Chip) -> dict[int, float]:
+def rated_as(operand_type: str) -> str:
+    """The name of its matrix rate."""
+    return "i16" if operand_type == "int16" else operand_type
+
+
+def vector_cycles(operations: Iterable[Expr], chip: Chip) -> dict[int, float]:
+    """For one vector, by the lanes that it has."""
     cycles: dict[int, float] = collections.defaultdict(int)
     for operation in operations:
         cycles[_lanes(operation, chip)] += _cycles(operation, chip)

@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from xpujax.runtime.cost.amounts import Bytes, Flops, PaddedFlops, Work
 from xpujax.runtime.cost.communication import link_seconds
@@ -49,11 +49,23 @@ class Estimate:
     assumptions: tuple[tuple[int, str], ...]
 
 
+_T = TypeVar("_T")
 Places: TypeAlias = tuple[str, ...]  # the memory of each operand
 
-_estimates: weakref.WeakKeyDictionary[Kernel, dict[tuple[Chip, Places], Estimate]] = (
-    weakref.WeakKeyDictionary()
-)
+
+class _Timed(NamedTuple):
+    """What is kept of a launch's `Timing`."""
+
+    start: float
+    seconds: float  # after the start
+    arithmetic: float
+    limits: Mapping[str, float]
+
+
+# A kernel is timed as its emitter chooses it, as it is scheduled and for each report, and layers share it.
+_ByKernel: TypeAlias = weakref.WeakKeyDictionary[Kernel, dict[tuple[Chip, Places], _T]]
+_timings: _ByKernel[_Timed] = weakref.WeakKeyDictionary()
+_estimates: _ByKernel[Estimate] = weakref.WeakKeyDictionary()
 
 
 def places_of(launch: Launch) -> Places:
@@ -63,37 +75,50 @@ def places_of(launch: Launch) -> Places:
 
 def estimate(launch: Launch, chip: Chip) -> Estimate:
     known, key = _estimates.setdefault(launch.kernel, {}), (chip, places_of(launch))
-    return known.get(key) or known.setdefault(key, _estimate(launch, _counts(launch, chip, None), chip, 1))
+    return known.get(key) or known.setdefault(key, _estimate(launch, chip, 1, None))
 
 
 def estimate_runs(launch: Launch, chip: Chip, runs: int, probed: Sequence[int] | None = None) -> Estimate:
     """The totals of that many launches. `probed` is what their probes counted, if they had any."""
-    if probed is not None:
-        return _estimate(launch, _counts(launch, chip, probed), chip, runs)
-    return _times(estimate(launch, chip), runs)
+    return _times(estimate(launch, chip), runs) if probed is None else _estimate(launch, chip, runs, probed)
 
 
 def _times(one: Estimate, runs: int) -> Estimate:
-    return Estimate(**{name: _scaled(figure, runs) for name, figure in vars(one).items()})
+    return one if runs == 1 else Estimate(**{name: _scaled(x, runs) for name, x in vars(one).items()})
 
 
 def kernel_seconds(kernel: Kernel, chip: Chip, in_l3: Sequence[bool] | None = None) -> float:
     """For choosing between kernels before memory is planned. By default, no operand is in L3."""
-    if kernel.library:
-        return _stated(kernel, chip).seconds
-    places = tuple(L3 if x else GLOBAL for x in in_l3 or (False,) * len(kernel.params))
-    counts = counts_of(kernel, chip)
-    prices = Prices(kernel, counts, places, chip)
-    return prices.rates.launch + Timing(kernel, counts.root, prices).seconds
+    return _seconds(kernel, chip, tuple(L3 if x else GLOBAL for x in in_l3 or [False] * len(kernel.params)))
 
 
 def launch_seconds(launch: Launch, chip: Chip, probed: Sequence[int] | None = None) -> float:
     """The `seconds` of an estimate, without the rest."""
-    if launch.kernel.library:
-        return _stated(launch.kernel, chip).seconds
-    counts = _counts(launch, chip, probed)
-    prices = Prices(launch.kernel, counts, places_of(launch), chip)
-    return prices.rates.launch + Timing(launch.kernel, counts.root, prices).seconds
+    return _seconds(launch.kernel, chip, places_of(launch), probed)
+
+
+def _seconds(kernel: Kernel, chip: Chip, places: Places, probed: Sequence[int] | None = None) -> float:
+    if kernel.library:
+        return _stated(kernel, chip).seconds
+    if probed is None:
+        timed = _usual_timing(kernel, chip, places)
+    else:
+        timed = _timing(kernel, _counts(kernel, chip, probed), chip, places)
+    return timed.start + timed.seconds
+
+
+def _usual_timing(kernel: Kernel, chip: Chip, places: Places) -> _Timed:
+    """That of a launch whose probes, if it has any, have counted nothing."""
+    known = _timings.setdefault(kernel, {})
+    if (timed := known.get((chip, places))) is None:
+        timed = known[chip, places] = _timing(kernel, _counts(kernel, chip, None), chip, places)
+    return timed
+
+
+def _timing(kernel: Kernel, counts: Counts, chip: Chip, places: Places) -> _Timed:
+    prices = Prices(kernel, counts, places, chip)
+    timing = Timing(kernel, counts.root, prices)
+    return _Timed(prices.rates.launch, timing.seconds, timing.arithmetic, timing.limits)
 
 
 def seconds_by_origin(launch: Launch, chip: Chip, probed: Sequence[int] | None = None) -> dict[int, float]:
@@ -103,7 +128,7 @@ def seconds_by_origin(launch: Launch, chip: Chip, probed: Sequence[int] | None =
     """
     if launch.kernel.library:
         return {}
-    kernel, counts = launch.kernel, _counts(launch, chip, probed)
+    kernel, counts = launch.kernel, _counts(launch.kernel, chip, probed)
     prices = Prices(kernel, counts, places_of(launch), chip)
     whole = Timing(kernel, counts.root, prices).seconds
     origins = sorted({step.instruction.origin for step in steps(counts.root.body) if step.amounts})
@@ -112,8 +137,7 @@ def seconds_by_origin(launch: Launch, chip: Chip, probed: Sequence[int] | None =
     return {origin: whole * part / total if total else 0.0 for origin, part in felt.items()}
 
 
-def _counts(launch: Launch, chip: Chip, probed: Sequence[int] | None) -> Counts:
-    kernel = launch.kernel
+def _counts(kernel: Kernel, chip: Chip, probed: Sequence[int] | None) -> Counts:
     if probed is not None:
         return count(kernel, chip, taken(kernel, chip, probed))
     if not (kernel.dry_run and (typical := kernel.dry_run())):
@@ -124,7 +148,7 @@ def _counts(launch: Launch, chip: Chip, probed: Sequence[int] | None) -> Counts:
 
 
 def _scaled(figure: Any, runs: int) -> Any:
-    if isinstance(figure, Mapping):
+    if isinstance(figure, dict):
         return {name: runs * x for name, x in figure.items()}
     return runs * figure if isinstance(figure, int | float) else figure
 
@@ -157,21 +181,23 @@ def _stated(kernel: Kernel, chip: Chip) -> Estimate:
     )
 
 
-def _estimate(launch: Launch, counts: Counts, chip: Chip, runs: int) -> Estimate:
-    if launch.kernel.library:
-        return _times(_stated(launch.kernel, chip), runs)
-    kernel, places, total = launch.kernel, places_of(launch), functools.partial(counts.total, launches=runs)
-    prices = Prices(kernel, counts, places, chip)
-    timing = Timing(kernel, counts.root, prices)
-    apart = Timing(kernel, counts.root, prices, barriers=False) if counts.root.meets else timing
-    at_barriers = max(timing.seconds - apart.seconds, 0.0)
-    for_transfers = max(timing.seconds - timing.arithmetic - at_barriers, 0.0)
-    limits = timing.limits | {"launch": prices.rates.launch}
+def _estimate(launch: Launch, chip: Chip, runs: int, probed: Sequence[int] | None) -> Estimate:
+    kernel, places = launch.kernel, places_of(launch)
+    if kernel.library:
+        return _times(_stated(kernel, chip), runs)
+    counts = _counts(kernel, chip, probed)
+    timed = _usual_timing(kernel, chip, places) if probed is None else _timing(kernel, counts, chip, places)
+    at_barriers, total = 0.0, functools.partial(counts.total, launches=runs)
+    if counts.root.meets:
+        apart = Timing(kernel, counts.root, Prices(kernel, counts, places, chip), barriers=False)
+        at_barriers = max(timed.seconds - apart.seconds, 0.0)
+    for_transfers = max(timed.seconds - timed.arithmetic - at_barriers, 0.0)
+    limits = {**timed.limits, "launch": timed.start}
     far = [sum(total(Bytes(k)) for k, x in enumerate(places) if x == level) for level in (GLOBAL, L3)]
     near = [total(Bytes(space)) for space in (Space.SHARED, Space.LOCAL)]
     flops = {key.operand_type: total(key) for key in counts.amounts if isinstance(key, Flops)}
     return Estimate(
-        seconds=runs * (limits["launch"] + timing.seconds),
+        seconds=runs * (timed.start + timed.seconds),
         bound=max(limits, key=limits.__getitem__),
         limits=_scaled(limits, runs),
         waiting={"transfers": runs * for_transfers, "barriers": runs * at_barriers},
@@ -194,7 +220,7 @@ def step_seconds(step: Action, chip: Chip) -> float:
     """A host step costs its transfers; what the host takes to compute is not chip time."""
     match step:
         case Launch():
-            return estimate(step, chip).seconds
+            return launch_seconds(step, chip)
         case HostStep():
             return chip.launch_seconds + host_bytes(step) / chip.host_bandwidth
         case Start():

@@ -7,10 +7,11 @@ stay as they are. Time is proportional to all these figures together, so their s
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 
 from xpujax.runtime.cost.communication import counted_seconds
-from xpujax.runtime.cost.estimate import launch_seconds, places_of, step_seconds
+from xpujax.runtime.cost.estimate import launch_seconds, step_seconds
 from xpujax.runtime.ir.program import Action, Launch, Program, Step
 from xpujax.runtime.machine.chip import Chip
 
@@ -26,18 +27,21 @@ def seconds_resting_on(
     keys: Collection[str], program: Program, counts: Mapping[Step, int], probed: Mapping[Step, Sequence[int]]
 ) -> float:
     """`probed` is what real runs counted inside some kernels."""
-    chip, known = program.chip, dict[Hashable, float]()
-    factors = {key: (1 + _NUDGE) ** (1 if key.endswith("_seconds") else -1) for key in keys}
-    worse = chip.changed({key: chip.figures[key].value * factor for key, factor in factors.items()})
+    chip, worse = program.chip, _slightly_worse(program.chip, tuple(keys))
 
+    @functools.cache
     def seconds(step: Action, on: Chip) -> float:
-        if not isinstance(step, Launch) or (on is chip and step not in probed):
-            return step_seconds(step, on)
-        if (key := (on is chip, step if step in probed else step.kernel, places_of(step))) not in known:
-            known[key] = launch_seconds(step, on, probed.get(step))
-        return known[key]
+        if isinstance(step, Launch) and step in probed:
+            return launch_seconds(step, on, probed[step])
+        return step_seconds(step, on)
 
     before, after = (
         counted_seconds(dataclasses.replace(program, chip=x), counts, seconds) for x in (chip, worse)
     )
     return max(after - before, 0.0) / _NUDGE
+
+
+@functools.lru_cache(64)
+def _slightly_worse(chip: Chip, keys: tuple[str, ...]) -> Chip:
+    factors = {key: (1 + _NUDGE) ** (1 if key.endswith("_seconds") else -1) for key in keys}
+    return chip.changed({key: chip.figures[key].value * factor for key, factor in factors.items()})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import ml_dtypes
@@ -21,28 +22,28 @@ class DType:
     bits: int
     numpy: np.dtype[Any]
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return self.numpy.itemsize
 
-    @property
+    @cached_property
     def packing(self) -> int:
         """The elements in a byte of global memory."""
         return 8 // self.bits if self.bits in (2, 4) else 1
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @cached_property
     def is_narrow_float(self) -> bool:
         return self.kind == "float" and self.bits < 32
 
-    @property
+    @cached_property
     def limits(self) -> tuple[int, int]:
         """The lowest and the highest value of an integer or boolean type."""
         if self.kind == "int":

@@ -14,7 +14,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -42,6 +42,15 @@ def _reflected(op: str) -> Callable[[Expr, Operand], Expr]:
     return lambda right, left: apply(op, left, right)
 
 
+def _attribute(*ops: str) -> Any:
+    def read(expr: Expr) -> Attribute:
+        if expr.op not in ops:
+            raise TypeError(f"expected {' or '.join(ops)}, not {expr.op}")
+        return expr.attr
+
+    return property(read)
+
+
 class Expr:
     """One operation of `scalar_ops`, and its arguments.
 
@@ -49,7 +58,7 @@ class Expr:
     expression holds the table. `lo` and `hi` bound an integer's value.
     """
 
-    __slots__ = ("__weakref__", "args", "attr", "dtype", "hi", "lo", "op", "order", "origin")
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "hi", "is_const", "lo", "op", "order", "origin")
     op: str
     dtype: DType
     args: tuple[Expr, ...]
@@ -58,6 +67,16 @@ class Expr:
     lo: int
     hi: int
     order: int  # a structural hash that is the same in every process
+    is_const: bool
+
+    # The attribute, by the name that it has for each op. Asking another op for it is an error.
+    raw: int = _attribute("const")  # an integer's value, or a float's bits
+    position: int = _attribute("arg", "load", "old")  # among the inputs or, for `old`, the outputs
+    divisor: int = _attribute("floordiv", "mod")
+    affine: Affine = _attribute("affine")
+    folded: Folded = _attribute("folded")
+    _symbol: Symbol = _attribute("var")
+    _lane: Lane = _attribute("lane")
 
     __add__, __radd__ = _operator("add"), _reflected("add")
     __sub__, __rsub__ = _operator("sub"), _reflected("sub")
@@ -97,59 +116,26 @@ class Expr:
         return remake("bitcast", dtype, (self,))
 
     @property
-    def is_const(self) -> bool:
-        return self.op == "const"
-
-    @property
     def value(self) -> Any:
         """A constant as a Python number."""
         if not self.dtype.is_float:
             return self.raw
         return float(np.array(self.raw, f"u{self.dtype.itemsize}").view(self.dtype.numpy))
 
-    # The attribute, by the name that it has for each op. Asking another op for it is an error.
-
-    def _attribute(self, *ops: str) -> Any:
-        if self.op not in ops:
-            raise TypeError(f"expected {' or '.join(ops)}, not {self.op}")
-        return self.attr
-
-    @property
-    def raw(self) -> int:
-        """An integer constant's value, or a float's bits."""
-        return cast(int, self._attribute("const"))
-
     @property
     def name(self) -> str:
-        return cast(Symbol, self._attribute("var")).name
+        return self._symbol.name
 
     @property
     def axis(self) -> int:
-        number = cast(Symbol, self._attribute("var")).axis
+        number = self._symbol.axis
         if number is None:
             raise TypeError(f"{self.name} is not an axis")
         return number
 
     @property
-    def position(self) -> int:
-        """Among the inputs or, for `old`, the outputs."""
-        return cast(int, self._attribute("arg", "load", "old"))
-
-    @property
     def dimension(self) -> int:
-        return cast(Lane, self._attribute("lane")).dimension
-
-    @property
-    def divisor(self) -> int:
-        return cast(int, self._attribute("floordiv", "mod"))
-
-    @property
-    def affine(self) -> Affine:
-        return cast(Affine, self._attribute("affine"))
-
-    @property
-    def folded(self) -> Folded:
-        return cast(Folded, self._attribute("folded"))
+        return self._lane.dimension
 
     def __repr__(self) -> str:
         """Differs for any two expressions that compute differently."""
@@ -211,6 +197,7 @@ def node(op: str, dtype: DType, args: tuple[Expr, ...] = (), attr: Attribute = N
         check_form(op, len(args), attr)
         expr = Expr()
         expr.op, expr.dtype, expr.args, expr.attr, expr.origin = key
+        expr.is_const = op == "const"
         expr.lo, expr.hi = _bounds(expr)
         name = attr.name if isinstance(attr, Symbol) else attr
         label = _name_hash(name) if isinstance(name, str) else name or 0
@@ -404,7 +391,8 @@ def _simplify_integer(op: str, dtype: DType, args: tuple[Expr, ...]) -> Expr | N
 def terms(index: Expr) -> tuple[dict[Expr, int], int]:
     """An index as its terms' coefficients and a constant."""
     if index.op == "affine":
-        return dict(zip(index.args, index.affine.coefficients, strict=True)), index.affine.constant
+        coefficients, constant = index.affine
+        return dict(zip(index.args, coefficients, strict=True)), constant
     return ({}, index.raw) if index.op == "const" else ({index: 1}, 0)
 
 

@@ -13,7 +13,7 @@ import dataclasses
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from xpujax.runtime.errors import VerifyError
@@ -29,6 +29,8 @@ class Space(enum.Enum):
     GLOBAL = "global"  # a kernel's parameter; the memory plan puts it in global memory or in L3
     SHARED = "shared"  # one for each cluster
     LOCAL = "local"  # one for each core, or a matrix unit's own buffer
+
+    __hash__ = object.__hash__  # an enum's own runs in Python, for each buffer that is looked up
 
 
 class Pipelined(enum.Enum):
@@ -667,13 +669,22 @@ def with_parts(block: Block, changes: Mapping[type, Callable[[Any], Any]]) -> Bl
     """Changes each expression, buffer or tile by the function for its type, from the inside out."""
 
     def changed(part: Any) -> Any:
-        if isinstance(part, Tile | _Instruction):
-            part = type(part)(**{f.name: changed(getattr(part, f.name)) for f in dataclasses.fields(part)})
-        elif isinstance(part, tuple):
-            part = Limit(*map(changed, part)) if isinstance(part, Limit) else tuple(map(changed, part))
-        return changes[type(part)](part) if type(part) in changes else part
+        kind = type(part)
+        if kind is tuple:
+            part = tuple(map(changed, part))
+        elif kind is Limit:
+            part = Limit(*map(changed, part))
+        elif names := _field_names(kind):
+            part = kind(**{name: changed(getattr(part, name)) for name in names})
+        return changes[kind](part) if kind in changes else part
 
     return tuple(map(changed, block))
+
+
+@cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    """Those of a tile or an instruction. Any other type has none that `with_parts` enters."""
+    return tuple(x.name for x in dataclasses.fields(kind)) if issubclass(kind, Tile | _Instruction) else ()
 
 
 def with_buffers(block: Block, replacements: Mapping[Buffer, Buffer]) -> Block:

@@ -95,7 +95,15 @@ class Chip:
     cache: Memory  # in front of global memory; only time sees it
     links: Links
     # All of the above by the file's dotted keys, without units and with their origins.
-    figures: Mapping[str, Figure] = field(hash=False, repr=False)
+    figures: Mapping[str, Figure] = field(repr=False)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Every cache of kernels asks for it. It is pickled along, so it leaves out the text."""
+        return hash(tuple(sorted(x.value for x in self.figures.values() if isinstance(x.value, int | float))))
 
     def changed(self, values: Mapping[str, Any]) -> Chip:
         """With other values under some of the file's keys. Origins stay."""
