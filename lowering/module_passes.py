@@ -64,7 +64,7 @@ def _edited(module: Any, name: str, edit: ModuleEditor) -> tuple[Any, object]:
 def _lend_locations(module: Any) -> None:
     """A new op with no location takes that of the op after it, where a pass usually inserts."""
     following = None
-    for operation in reversed(list(operations(module.operation))):
+    for operation in reversed(operations(module.operation)):
         if not isinstance(operation.location, ir.UnknownLoc):
             following = operation.location
         elif following is not None and operation.name.startswith(("stablehlo.", "chlo.")):

@@ -20,7 +20,7 @@ from xpujax.runtime.cost.amounts import burst_bytes, run_length
 from xpujax.runtime.cost.clocks import Seconds
 from xpujax.runtime.cost.quick import Computation, TiledKernel, Transfer, quick_estimate
 from xpujax.runtime.cost.rates import GLOBAL, Amount
-from xpujax.runtime.cost.roofline import Totals, roofline_seconds
+from xpujax.runtime.cost.roofline import Totals, arithmetic_seconds, roofline_seconds
 from xpujax.runtime.ir.expr import Expr, is_costly
 from xpujax.runtime.ir.isa import Buffer, Engine
 from xpujax.runtime.ir.walk import find
@@ -64,8 +64,8 @@ class _TileSearch:
             self._boxes(product.columns, edge, edge, _LONGEST_EDGE),
             self._boxes(product.depth, chip.lanes, edge, _DEEPEST),
         ]
-        parts = sorted({min(count, chip.matrix_units) for count in (*_SHARES, chip.matrix_units)})
-        *picks, self.parts = np.ix_(*(range(len(boxes)) for boxes in self.choices), parts)
+        *picks, _ = np.ix_(*(range(len(boxes)) for boxes in self.choices), [0])
+        self.parts = np.ones(1, int)
         self.sizes: dict[int, Amount] = dict.fromkeys(product.groups, 1)
         for boxes, pick in zip(self.choices, picks, strict=True):
             self.sizes |= {a: np.array([each[a] for each in boxes], float)[pick] for a in boxes[0]}
@@ -85,8 +85,15 @@ class _TileSearch:
         return list({tuple(each.values()): each for each in boxes}.values())
 
     def run(self) -> ProductTiling:
+        """The depth stays whole at first. That tells which numbers of parts could do better."""
+        seconds, arithmetic, steps = self._estimate()
+        to_beat = np.min(seconds + _ARITHMETIC_WEIGHT * arithmetic) * _AS_GOOD
+        counts = np.unique(np.minimum([*_SHARES, self.chip.matrix_units], self.chip.matrix_units))
+        self.parts = counts[(counts == 1) | (self._least_score(counts) <= to_beat)]
+        if len(self.parts) > 1:
+            seconds, arithmetic, steps = self._estimate()
         shape = (*map(len, self.choices), self.parts.size)
-        seconds, arithmetic, steps = (np.broadcast_to(x, shape) for x in self._estimate())
+        seconds, arithmetic, steps = (np.broadcast_to(x, shape) for x in (seconds, arithmetic, steps))
         if np.isinf(seconds.min()):
             return ProductTiling(self.product, self.halos, dict.fromkeys(self.sizes, 1), 1, math.inf)
         score = seconds + _ARITHMETIC_WEIGHT * arithmetic
@@ -98,6 +105,20 @@ class _TileSearch:
         return ProductTiling(
             self.product, self.halos, sizes, int(self.parts.flat[part]), float(seconds[best])
         )
+
+    def _least_score(self, parts: Amount) -> Seconds:
+        """With the depth in that many parts: all units multiply, and then a launch adds up their totals."""
+        product, volume = self.product, self.product.spans.volume
+        if product.ragged or product.by_vector:
+            return 0.0
+        work = Totals(matrix_flops=2 * volume(product.spans.all), operand_type=product.operand_type)
+        summing = Totals(
+            global_bytes=parts * volume(product.spans.outer) * product.fold.init[0].dtype.itemsize
+        )
+        multiplying = roofline_seconds(work, self.chip) + _ARITHMETIC_WEIGHT * arithmetic_seconds(
+            work, self.chip
+        )
+        return multiplying + roofline_seconds(summing, self.chip)
 
     def _volume(self, axes: Iterable[int]) -> Amount:
         return math.prod(self.sizes[a] for a in axes)
@@ -142,8 +163,9 @@ class _TileSearch:
             Transfer(GLOBAL, *self._load_bytes(load), steps, tiles * depth, is_load=True)
             for load in find(factors, "load", outermost=True)
         ]
-        own_shares = _up(shares, self.chip.matrix_units) * (product.ragged is not None)
-        transfers += [Transfer(GLOBAL, 0, 0, own_shares, shares, True, False)] * 2  # a group's start and end
+        own_shares = _up(shares, self.chip.matrix_units) if product.ragged else 0
+        if product.ragged:  # a group's start and end
+            transfers += [Transfer(GLOBAL, 0, 0, own_shares, shares, True, False)] * 2
         # With parts, the epilogue moves to the second kernel, and this one stores its totals instead.
         epilogue = [(self._load_bytes(load), True) for load in find(results, "load", outermost=True)]
         epilogue += [(self._bytes(w.offset, far), False) for w, far in zip(writes, self.outputs, strict=True)]

@@ -67,7 +67,10 @@ _ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 def _scalar_operation(name: str, op: Operation) -> Value:
     name = _ON_BOOLEANS.get(name, name) if op.dtype is BOOL else name
-    return build.elementwise(functools.partial(apply, name), *op.inputs)
+    return build.elementwise(functools.partial(_applied, name), *op.inputs)
+
+
+_applied = functools.lru_cache(1024)(apply)
 
 
 for _kinds, _names in _SCALAR_OPERATIONS.items():

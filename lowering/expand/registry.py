@@ -35,7 +35,7 @@ class How(enum.Enum):
     HOST = "host"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Operation:
     """A StableHLO op. Its inputs and its regions have been expanded already."""
 

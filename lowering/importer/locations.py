@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import re
 from collections.abc import Sequence
@@ -14,25 +13,14 @@ from xpujax.runtime.ir.source import UNKNOWN, Frame, Source, python_lines, share
 
 _MOST_FRAMES = 200
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def _identity(location: Any) -> int:
-    """MLIR keeps one copy of each location, but its bindings hash a new wrapper each time."""
-    capsule = location._CAPIPtr
-    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
-
 
 class Locations:
     def __init__(self) -> None:
-        self._known: dict[int, Source] = {}
+        self._known: dict[Any, Source] = {}
 
     def read(self, location: Any, depth: int = 0) -> Source:
         """Ops share most of their stacks, so each part is read once."""
-        key = _identity(location)
+        key = location.attr  # a location hashes as its wrapper, which is new each time
         if (known := self._known.get(key)) is not None:
             return known
         source = UNKNOWN

@@ -6,7 +6,7 @@ import functools
 import io
 import re
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from typing import Any
 
 from jaxlib.mlir import ir, passmanager
@@ -20,12 +20,17 @@ SHIELD = "xpujax.shielded"  # marks a CHLO op that hides from decomposition as a
 mlir_lock = held_over_forks(threading.RLock())
 
 
-def operations(operation: Any) -> Iterator[Any]:
+def operations(operation: Any) -> list[Any]:
+    """All that are inside it, each after those that it holds."""
+    found = []
     for region in operation.regions:
         for block in region.blocks:
-            for inner in list(block.operations):
-                yield from operations(inner.operation)
-                yield inner.operation
+            for view in block.operations:
+                inner = view.operation
+                if len(inner.regions):
+                    found += operations(inner)
+                found.append(inner)
+    return found
 
 
 @functools.cache
@@ -94,10 +99,7 @@ def main_of(module: Any) -> Any:
 
 
 def optional(operation: Any, attribute: str) -> Any:
-    try:
-        return operation.attributes[attribute]
-    except KeyError:
-        return ()
+    return operation.attributes.get(attribute, ())
 
 
 def calls_to(module: Any, name: str) -> list[Any]:
@@ -152,7 +154,7 @@ class Standalone:
         copy = self.operation.clone().operation
         for position, operand in enumerate(operands):
             copy.operands[position] = operand
-        for inner in list(operations(copy)):
+        for inner in operations(copy):
             for position, operand in enumerate(inner.operands):
                 if getattr(operand.owner, "name", "") == "stablehlo.constant":  # it may lie outside
                     inner.operands[position] = operand.owner.operation.clone(ir.InsertionPoint(inner)).result

@@ -72,7 +72,7 @@ def needs_partitioning(module: Any) -> bool:
         replicas, partitions = meshes.process_grid(operation)
         if partitions == 1 or meshes.is_partitioned(operation):
             return False
-        inner = list(operations(operation))
+        inner = operations(operation)
         is_sharded = any(_has_attribute(operation, name) for name in _SHARDING_ATTRIBUTES)
         is_sharded |= any(x.name.startswith("sdy.") and x.name != "sdy.mesh" for x in inner)
         if is_sharded and replicas > 1:

@@ -179,13 +179,12 @@ class ModuleReader:
         source = self.locations.read(operation.location)
         attrs = self.attributes(operation, name, source)
         regions = tuple([self.region(region, source) for region in operation.regions])
-        operands, results = list(operation.operands), list(operation.results)
-        inputs = self.read(operands)
+        inputs = self.read(operation.operands)
         label = name.rpartition(".")[2]
         if SHIELD in attrs:
             name = attrs["call_target_name"]
             label = name.rpartition(".")[2]
-        elif chlo_equivalent(operation):
+        elif name == "custom_call" and chlo_equivalent(operation):
             raise NeedsDecomposition
         elif name == "custom_call":
             name = f"@{attrs['call_target_name']}"
@@ -199,27 +198,28 @@ class ModuleReader:
         elif name in ("composite", "func.call"):
             regions = (self.function(callees(operation)[0], source),)
         elif name == "get_tuple_element":
-            members = operands[0].type
+            members = operation.operands[0].type
             sizes = [len(self.leaves(members.get_type(k), source)) for k in range(attrs["index"] + 1)]
             inputs = inputs[sum(sizes[:-1]) : sum(sizes)]
         elif name in ("partition_id", "replica_id"):
             attrs["numbers"] = self.grid.own_numbers(name)
         elif name.startswith("chlo.") and name not in self.has_rule and SHIELD not in self.module.attributes:
             raise NeedsDecomposition
-        types = [self.leaves(result.type, source) for result in results]
         standalone: Standalone | None = Standalone(self.module, operation, self.functions)
         if "tuple" in name or "async" in name or "groups" in attrs or "numbers" in attrs:
             standalone = None
         op = Hlo(_SAME_AS.get(name, name), attrs, (source.primitive, self.scope), standalone, regions=regions)
-        node = Node(op, inputs, itertools.chain.from_iterable(types), source, label)
-        outputs = iter(node.outputs)
-        for result, leaves in zip(results, types, strict=True):
-            self.values[result] = tuple(itertools.islice(outputs, len(leaves)))
+        results = [(result, self.leaves(result.type, source)) for result in operation.results]
+        node, start = Node(op, inputs, [leaf for _, leaves in results for leaf in leaves], source, label), 0
+        for result, leaves in results:
+            self.values[result] = node.outputs[start : (start := start + len(leaves))]
         return node
 
     def attributes(self, operation: Any, name: str, source: Source) -> dict[str, Any]:
         """The bindings abort on a dense attribute of complex numbers, so only what is needed is read."""
         attributes = operation.attributes
+        if not len(attributes) and name not in COLLECTIVES:
+            return {}
         keys = list(attributes)
         if name == "constant":
             dtype, shape = self.leaves(operation.result.type, source)[0]

@@ -62,8 +62,8 @@ def known(x: Value) -> Array | None:
 
 def splat_of(x: Value) -> Expr | None:
     """The constant that fills `x`, if one is known to."""
-    node = x.made_by(ops.Map)
-    return node.op.expr if node and node.op.expr.is_const else None
+    op = x.op
+    return op.expr if isinstance(op, ops.Map) and op.expr.is_const else None
 
 
 def without_unread(exprs: Sequence[Expr], inputs: Sequence[Value]) -> tuple[tuple[Expr, ...], list[Value]]:
@@ -78,8 +78,8 @@ def without_unread(exprs: Sequence[Expr], inputs: Sequence[Value]) -> tuple[tupl
 
 def elementwise(function: Callable[..., Expr], *inputs: Value) -> Value:
     """Applies a function of scalar expressions. Scalar inputs are broadcast."""
-    shape = max((x.shape for x in inputs), key=len)
-    expr = function(*(arg(k, x.dtype) for k, x in enumerate(inputs)))
+    shape = max([x.shape for x in inputs], key=len)
+    expr = function(*[arg(k, x.dtype) for k, x in enumerate(inputs)])
     return generate(shape, expr, [x if x.shape == shape else broadcast(x, shape) for x in inputs])
 
 

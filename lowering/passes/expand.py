@@ -45,17 +45,17 @@ def _unused_results(graph: Graph) -> dict[Hlo, frozenset[int]]:
 
 
 def _expanded(node: Node[Hlo], chip: Chip, unused: frozenset[int]) -> Sequence[Value]:
-    op = node.op
+    op, types = node.op, node.types
     rule = RULES.get(rule_name(op.name))
     if rule is None:
         raise Unsupported("the chip has no kernel for it")
-    if not op.has_effects and all(0 in value.shape for value in node.outputs):
-        return [build.empty(*value.type) for value in node.outputs]
-    if rule.kinds != ANY and not any(rule.support(x.dtype) for x in node.inputs + node.outputs):
+    if all(0 in shape for _, shape in types) and not op.has_effects:
+        return [build.empty(*type_) for type_ in types]
+    if rule.kinds != ANY and rule.kinds.isdisjoint([x.dtype.kind for x in node.inputs + node.outputs]):
         raise Unsupported(f"it is not defined for {node.output.dtype}")
     try:
         outputs = rule.expand(
-            Operation(op.name, op.attrs, node.inputs, op.regions, node.types, chip, op.standalone, unused)
+            Operation(op.name, op.attrs, node.inputs, op.regions, types, chip, op.standalone, unused)
         )
     except (ArithmeticError, LookupError, TypeError, ValueError):
         if op.name[0] != "@" or op.name[1:] == TARGET:
@@ -63,6 +63,6 @@ def _expanded(node: Node[Hlo], chip: Chip, unused: frozenset[int]) -> Sequence[V
         # MLIR does not verify custom calls.
         raise Unsupported("its operands or attributes are malformed") from None
     results = [outputs] if isinstance(outputs, Value) else outputs
-    if [x.type for x in results] != node.types:
+    if [(x.dtype, x.shape) for x in results] != types:
         raise Unsupported(f"it gives {list(results)}, but is declared to give {list(node.outputs)}")
     return results

@@ -159,10 +159,13 @@ def _prove_masks(body: AttentionBody) -> MaskProof | None:
     if any(consumers[x.node].kind == "store" for x in body.outputs if x.node in consumers):
         return None
     # The program checks what the proof assumes, so a wrong guess of an input's role costs only time.
-    roots = body.fusion.roots
-    statistics = [k for k, x in enumerate(body.read) if x.size == body.scores.rows]
-    sums = [load.position for load in find((x.args[1] for x in find(roots, "div")), "load")]
-    return prove_masks(body.fusion, statistics, sums)
+    return _proof(body.fusion, tuple(k for k, x in enumerate(body.read) if x.size == body.scores.rows))
+
+
+@functools.lru_cache(64)
+def _proof(fusion: ops.Fusion, statistics: tuple[int, ...]) -> MaskProof | None:
+    sums = [load.position for load in find((x.args[1] for x in find(fusion.roots, "div")), "load")]
+    return prove_masks(fusion, statistics, sums)
 
 
 def _is_within(limits: Range, x: Expr) -> Expr:

@@ -23,12 +23,13 @@ def inline(graph: Graph, is_partitioned: bool = False) -> Graph:
         copies.update(zip(inner.params, arguments, strict=True))
         nodes, borrowed = current_block().nodes, _neighbours_lines(inner) if is_partitioned else {}
         for old in inner.nodes:
-            inputs = [copies[value] for value in old.inputs]
+            op, inputs = old.op, [copies[value] for value in old.inputs]
             source = borrowed.get(old, old.source).called_from(caller)
-            if isinstance(old.op, Hlo) and old.op.name in CALLS:
-                outputs: Sequence[Value] = copy(old.op.regions[0], inputs, {}, source)
+            if isinstance(op, Hlo) and op.name in CALLS:
+                outputs: Sequence[Value] = copy(op.regions[0], inputs, {}, source)
             else:
-                op = old.op.map_regions(functools.partial(copy_region, copies=copies, caller=caller))
+                if op.regions:
+                    op = op.map_regions(functools.partial(copy_region, copies=copies, caller=caller))
                 nodes.append(Node(op, inputs, old.types, source, old.label))
                 outputs = nodes[-1].outputs
             copies.update(zip(old.outputs, outputs, strict=True))
@@ -50,7 +51,8 @@ def _neighbours_lines(graph: Graph) -> dict[Node, Source]:
 
 def _with_whole_stacks(graph: Graph) -> Graph:
     """JAX keeps only the innermost frames, so an op deep in a library lacks the user's line."""
-    own = {node: [x for x in node.source.frames if not is_library(x.file)] for node in graph.walk()}
+    sources = {id(node.source): node.source for node in graph.walk()}  # ops share them; hashing one is slow
+    own = {key: [x for x in source.frames if not is_library(x.file)] for key, source in sources.items()}
     entry = Source(shared_frames(own.values()))
-    whole = {node: node.source.called_from(entry) for node in own if node.source.frames and not own[node]}
-    return with_sources(graph, lambda node: whole.get(node, node.source)) if whole else graph
+    whole = {key: x.called_from(entry) for key, x in sources.items() if x.frames and not own[key]}
+    return with_sources(graph, lambda node: whole.get(id(node.source), node.source)) if whole else graph

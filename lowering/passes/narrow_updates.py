@@ -30,16 +30,23 @@ def narrow_updates(graph: Graph, donated: Collection[int]) -> Graph:
     if not graph.find(ops.Scatter):
         return graph
     writable = overwritable(graph, donated)
-    rule = first_of(
-        on(ops.Scatter, lambda node: _behind_rearrangement(node, writable)),
+    around = first_of(
         _CHOICE.rule(lambda found: _chosen(found[_CONDITION], found[_FIRST], found[_SECOND])),
         _SUM.rule(lambda found: _added(found[_FIRST], found[_SECOND])),
+    )
+    rule = first_of(
+        on(ops.Scatter, lambda node: _behind_rearrangement(node, writable)),
+        on(ops.Map, lambda node: around(node) if _may_choose_or_add_updates(node) else None),
     )
     graph = rewrite(graph, rule)
     while nested := list(filter(None, map(_unnested, graph.find(ops.Scatter)))):
         old = [value for each in nested for value in each.old]
         graph = replace(graph, nested if len(set(old)) == len(old) else nested[:1])  # one inside another
     return graph
+
+
+def _may_choose_or_add_updates(node: Node[ops.Map]) -> bool:
+    return node.op.expr.op == "select" or any(isinstance(x.op, ops.Scatter) for x in node.inputs)
 
 
 def _unnested(outer: Node[ops.Scatter]) -> Replacement | None:

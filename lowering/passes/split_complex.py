@@ -36,7 +36,9 @@ def _touches_complex(node: Node) -> bool:
 
 
 def split_complex(graph: Graph) -> Graph:
-    if not any(map(_is_complex, graph.params)) and not any(map(_touches_complex, graph.walk())):
+    values = [x for each in graph.with_regions() for x in each.params]
+    values += [x for node in graph.walk() for x in node.outputs]
+    if not any(map(_is_complex, [*values, *postorder({node.op.expr for node in graph.find(ops.Map)})])):
         return graph
     splitter, params = _Splitter(), tuple(Value(*_packed_type(x.type)) for x in graph.params)
     with building() as block:

@@ -20,6 +20,7 @@ from xpujax.runtime.ir.dtypes import BOOL, INDEX, Array
 from xpujax.runtime.ir.expr import Expr, postorder
 
 MOST_BOXES = 1 << 20
+_OWN_AND_NEXT = np.array([[0], [1]])
 
 Interval = tuple[Any, Any]  # the least and the greatest value in each box, as floats so that none wraps
 
@@ -71,8 +72,9 @@ class Boxes:
         points = np.ones(len(self)) if self.weight is None else self.weight[self.worker]
         for counters in self.spreads:
             share, rest = divmod(math.prod(counter.hi + 1 for counter in counters), self.workers)
-            start, stop = (w * share + w * rest // self.workers for w in (self.worker, self.worker + 1))
-            points *= self._numbered_below(counters, stop) - self._numbered_below(counters, start)
+            own_and_next = self.worker + _OWN_AND_NEXT
+            below = self._numbered_below(counters, own_and_next * share + own_and_next * rest // self.workers)
+            points *= below[1] - below[0]
         for counter in filter(self.is_looped, self.ranges):
             first, last = self.ranges[counter]
             points *= last - first + 1
@@ -89,9 +91,10 @@ class Boxes:
         for counter in reversed(counters):
             first, last = self.ranges[counter]
             limit, digit = np.divmod(limit, counter.hi + 1)
-            whole = np.clip(digit - first, 0, last - first + 1)
-            below = whole * inner_points + below * ((first <= digit) & (digit <= last))
-            inner_points = inner_points * (last - first + 1)
+            length, passed = last - first + 1, digit - first
+            whole = np.minimum(np.maximum(passed, 0), length)
+            below = whole * inner_points + below * ((passed >= 0) & (passed < length))
+            inner_points = inner_points * length
         return below + limit * inner_points
 
     def knows(self, expr: Expr) -> bool:

@@ -42,14 +42,18 @@ class Prices:
             self.exposed = float(self.rates.exposed_share(max(busy[VECTOR], busy[LOCAL]), busy[MATRIX]))
 
     def busy(self, amounts: Mapping[Measure, Any]) -> dict[str, Seconds]:
-        busy: dict[str, Seconds] = collections.defaultdict(float)
+        return collections.defaultdict(float, self._busy(amounts))
+
+    def _busy(self, amounts: Mapping[Measure, Any]) -> dict[str, Seconds]:
+        busy: dict[str, Seconds] = {}
         for measure, amount in amounts.items():
             if charge := self._charge(measure):
-                busy[charge[0]] += amount * charge[1]
+                resource, seconds = charge[0], amount * charge[1]
+                busy[resource] = busy[resource] + seconds if resource in busy else seconds
         return busy
 
     def __call__(self, amounts: Mapping[Measure, Any]) -> Price:
-        busy = dict(self.busy(amounts))
+        busy = self._busy(amounts)
         at_once = [seconds for resource, seconds in busy.items() if resource != LATENCY]
         longest = functools.reduce(np.maximum, at_once) if at_once else 0.0
         return Price(longest + busy[LATENCY] if LATENCY in busy else longest, busy)

@@ -27,7 +27,7 @@ class PlanSearch:
     """The result depends on neither the number of cores nor the cache.
 
     Pruning is defined on the candidates in order: one is dropped if its floor is slower than the best before
-    it. A worker knows only of those that have finished, so it drops no more than that, and `_rows` the rest.
+    it. A worker knows only of those that have finished, so it drops no more, and `_rows` the rest.
     """
 
     def __init__(
@@ -51,26 +51,27 @@ class PlanSearch:
 
     def run(self) -> Ranking:
         cache, progress = RowCache(self._pickled_job.digest), _Progress(len(self._choices))
-        best: dict[str, float] = {}  # the lowest cost so far, by hardware
+        best, untried = _Leaders(), _Stretches(len(self._choices))
         keys: dict[int, str] = {}
 
         def record(number: int, outcome: Outcome, is_cached: bool) -> None:
             self._outcomes[number] = outcome
             progress.count(self._judged(number, outcome, best), is_cached)
 
-        def tasks() -> Iterator[Task]:
-            for number, choice in enumerate(self._choices):
-                keys[number] = cache.key(self._pickled[number].digest, self._job.environment(choice))
+        def draw(number: int | None) -> Task | None:
+            while (number := untried.take(after=number)) is not None:
+                environment = self._job.environment(self._choices[number])
+                keys[number] = cache.key(self._pickled[number].digest, environment)
                 cutoffs, known = self._cutoffs(number, best), cache.load(keys[number])
-                if known and (known.figures or known.error or cutoffs.rule_out(known.floor)):
-                    record(number, known, is_cached=True)
-                else:
+                if not (known and (known.figures or known.error or cutoffs.rule_out(known.floor))):
                     progress.show()
-                    yield self._task(number, cutoffs=cutoffs)
+                    return self._task(number, cutoffs=cutoffs)
+                record(number, known, is_cached=True)
+            return None
 
         is_interrupted = False
         try:
-            with contextlib.closing(replies(self._job, self._pickled_job.data, tasks())) as answered:
+            with contextlib.closing(replies(self._job, self._pickled_job.data, draw)) as answered:
                 for number, reply in answered:
                     record(number, reply.outcome, is_cached=False)
                     cache.save(keys[number], reply.outcome, reply.stamps)
@@ -85,14 +86,15 @@ class PlanSearch:
         environment = self._job.environment(self._choices[number])
         return Task(number, environment, Order(self._pickled[number].data, **order))
 
-    def _cutoffs(self, number: int, best: dict[str, float]) -> Cutoffs:
+    def _cutoffs(self, number: int, best: _Leaders) -> Cutoffs:
         """A candidate that takes longer can neither be the best on its hardware nor tie with it."""
         if not self._prune:
             return Cutoffs()
         slowest_tie = (1 + TIE) * (self._work[number] or 1)
-        return Cutoffs(self._max_seconds, {hardware: cost * slowest_tie for hardware, cost in best.items()})
+        rivals = best.before(number).items()
+        return Cutoffs(self._max_seconds, {hardware: cost * slowest_tie for hardware, cost in rivals})
 
-    def _judged(self, number: int, outcome: Outcome, best: dict[str, float]) -> PlanRow:
+    def _judged(self, number: int, outcome: Outcome, best: _Leaders) -> PlanRow:
         """Its row, given the best plans before it. Updates `best`."""
         floor, figures = outcome.floor, outcome.figures
         if self._cutoffs(number, best).rule_out(floor):
@@ -105,11 +107,11 @@ class PlanSearch:
             )
         row = PlanRow(number, self._choices[number], outcome, self._work[number])
         if not outcome.error:
-            best[floor.hardware] = min(best.get(floor.hardware, math.inf), row.cost)
+            best.add(floor.hardware, number, row.cost)
         return row
 
     def _rows(self) -> Iterator[PlanRow]:
-        best: dict[str, float] = {}
+        best = _Leaders()
         not_tried = Outcome(error=XpuError("not tried: the search was interrupted"))
         for number in range(len(self._choices)):
             yield self._judged(number, self._outcomes.get(number, not_tried), best)
@@ -119,7 +121,8 @@ class PlanSearch:
     ) -> dict[int, Any]:
         """Compiles those candidates again, and calls a method of each one's report."""
         tasks = (self._task(number, call=(method, args, kwargs)) for number in numbers)
-        with contextlib.closing(replies(self._job, self._pickled_job.data, tasks)) as answered:
+        answered = replies(self._job, self._pickled_job.data, lambda _: next(tasks, None))
+        with contextlib.closing(answered):
             return {number: self._returned(number, reply) for number, reply in answered}
 
     def _returned(self, number: int, reply: Reply) -> Any:
@@ -127,6 +130,44 @@ class PlanSearch:
             cause = reply.outcome.error or "the model has changed since the search"
             raise XpuError(f"cannot make the report of {label(self._choices[number])} again: {cause}")
         return reply.returned
+
+
+class _Stretches:
+    """Deals out the candidates so that each core walks a stretch of neighbours, which share most kernels."""
+
+    def __init__(self, count: int) -> None:
+        self._ends = {0: count} if count else {}  # of each stretch that is left, by its start
+
+    def take(self, after: int | None) -> int | None:
+        """The next in line or, if there is none, the first of the later half of the longest stretch."""
+        if not self._ends:
+            return None
+        number = 0 if after is None else after + 1
+        if number not in self._ends:
+            start = max(self._ends, key=lambda each: self._ends[each] - each)
+            number = (start + self._ends[start]) // 2
+            self._ends[start], self._ends[number] = number, self._ends[start]
+        if (end := self._ends.pop(number)) > number + 1:
+            self._ends[number + 1] = end
+        return number
+
+
+class _Leaders:
+    """For each kind of hardware, the candidates that no earlier one is known to beat, with their costs."""
+
+    def __init__(self) -> None:
+        self._costs: dict[str, dict[int, float]] = {}
+
+    def add(self, hardware: str, number: int, cost: float) -> None:
+        if cost < self.before(number).get(hardware, math.inf):
+            self._costs.setdefault(hardware, {})[number] = cost
+
+    def before(self, number: int) -> dict[str, float]:
+        """The lowest cost among the earlier candidates."""
+        return {
+            hardware: min((cost for other, cost in costs.items() if other < number), default=math.inf)
+            for hardware, costs in self._costs.items()
+        }
 
 
 def _amount(work: Callable[..., float], choice: Choice) -> float:

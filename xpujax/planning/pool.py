@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator
 from multiprocessing.connection import Pipe, wait
 from typing import NamedTuple
 
@@ -96,19 +96,26 @@ class _Worker:
         self._output.close()
 
 
-def replies(job: Job, pickled_job: bytes, tasks: Iterable[Task]) -> Generator[tuple[int, Reply]]:
-    """Each task's number and reply, as they come. A task is drawn only when a core is free for it."""
+def replies(
+    job: Job, pickled_job: bytes, draw: Callable[[int | None], Task | None]
+) -> Generator[tuple[int, Reply]]:
+    """Each task's number and reply, as they come.
+
+    A task is drawn only when a core is free for it. `draw` is told the number of that core's last, if any.
+    """
     if worker.is_serving:  # each worker that imported such a module would start more
         raise XpuError('a search cannot start inside another; put it under `if __name__ == "__main__":`')
-    cores, waiting = current_options().threads, iter(tasks)
+    # For each core that waits: its last task, and its worker if that can go on.
+    free: list[tuple[int | None, _Worker | None]] = [(None, None)] * current_options().threads
     busy: list[_Worker] = []
-    idle: list[_Worker] = []
     try:
         while True:
-            while len(busy) < cores and (task := next(waiting, None)):
-                while idle and (idle[-1].environment != task.environment or idle[-1].has_ended()):
-                    idle.pop().close()
-                busy.append(idle.pop() if idle else _Worker(pickled_job, task.environment))
+            while free and (task := draw(free[-1][0])):
+                own = free.pop()[1]
+                if own and (own.environment != task.environment or own.has_ended()):
+                    own.close()
+                    own = None
+                busy.append(own or _Worker(pickled_job, task.environment))
                 busy[-1].start(task)
             if not busy:
                 return
@@ -116,11 +123,10 @@ def replies(job: Job, pickled_job: bytes, tasks: Iterable[Task]) -> Generator[tu
             for done in [each for each in busy if each.connection in ready or each.has_ended()]:
                 reply = done.reply()
                 busy.remove(done)
-                if job.needs_fresh_process or done.orders == _ORDERS_PER_PROCESS:
+                if is_spent := job.needs_fresh_process or done.orders == _ORDERS_PER_PROCESS:
                     done.close()
-                else:
-                    idle.append(done)
+                free.append((done.task.number, None if is_spent else done))
                 yield done.task.number, reply
     finally:
-        for each in busy + idle:
+        for each in busy + [own for _, own in free if own]:
             each.close()
