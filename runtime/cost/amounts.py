@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -139,7 +140,7 @@ class Tariff:
         """An element that is broadcast moves once."""
         amounts: Amounts = collections.defaultdict(int)
         for tile in tiles:
-            elements = math.prod(size for d, size in enumerate(sizes) if _moves(tile, d))
+            elements = math.prod([size for d, size in enumerate(sizes) if _moves(tile, d)])
             amounts[Bytes(self._place(tile))] += elements * _element_bytes(tile.buffer)
         return amounts
 
@@ -159,7 +160,7 @@ def run_length(dimensions: Iterable[tuple[int, Any]]) -> Any:
     """The elements in each contiguous run of a transfer, from each dimension's stride and size, by stride."""
     run: Any = 1
     for stride, size in dimensions:
-        run = np.where(stride <= run, run + stride * (size - 1), run)
+        run = run + (stride <= run) * stride * (size - 1)
     return run
 
 
@@ -169,7 +170,7 @@ def burst_bytes(elements: Any, run: Any, far: isa.Buffer, chip: Chip) -> Any:
     return elements / run * np.ceil(run * (_element_bytes(far) / vector_bytes)) * vector_bytes
 
 
-def _operations(step: isa.Map | isa.Reduce) -> tuple[list[Expr], list[Expr]]:
+def _operations(step: isa.Map | isa.Reduce) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
     combine = step.combine if isinstance(step, isa.Reduce) else ()
     return _varying_operations(step.values), _varying_operations(combine)
 
@@ -207,13 +208,14 @@ def _element_bytes(buffer: isa.Buffer) -> float:
     return buffer.dtype.itemsize / (buffer.dtype.packing if buffer.space is Space.GLOBAL else 1)
 
 
-def _varying_operations(roots: Iterable[Expr]) -> list[Expr]:
+@functools.lru_cache(1024)
+def _varying_operations(roots: tuple[Expr, ...]) -> tuple[Expr, ...]:
     """The operations that differ from element to element. The rest is scalar work, done once."""
     varying: dict[Expr, None] = {}
     for expr in postorder(roots):
         if expr.op in ("arg", "lane") or any(x in varying for x in expr.args):
             varying[expr] = None
-    return [expr for expr in varying if expr.args and expr.op != "bitcast"]
+    return tuple([expr for expr in varying if expr.args and expr.op != "bitcast"])
 
 
 def _rounded_up(amount: Any, multiple: int) -> Any:

@@ -18,8 +18,10 @@ import numpy as np
 
 from xpujax.runtime.ir.dtypes import BOOL, INDEX, Array
 from xpujax.runtime.ir.expr import Expr, postorder
+from xpujax.runtime.ir.scalar_ops import COMPARISONS
 
 MOST_BOXES = 1 << 20
+_AT_LITTLE_COST = 1024  # boxes; up to about this many, the time goes to calling NumPy
 _OWN_AND_NEXT = np.array([[0], [1]])
 
 Interval = tuple[Any, Any]  # the least and the greatest value in each box, as floats so that none wraps
@@ -47,7 +49,10 @@ class Boxes:
         if rows.all():
             return self
         ranges = {name: (first[rows], last[rows]) for name, (first, last) in self.ranges.items()}
-        return Boxes(self.workers, self.worker[rows], ranges, self.spreads, self.weight)
+        some = Boxes(self.workers, self.worker[rows], ranges, self.spreads, self.weight)
+        if "points" in vars(self):  # they are dear to count again
+            vars(some)["points"] = self.points[rows]
+        return some
 
     def looped(self, counter: Expr, trips: Array | float) -> Boxes:
         last = np.broadcast_to(np.asarray(trips, float) - 1, len(self))
@@ -80,10 +85,14 @@ class Boxes:
             points *= last - first + 1
         return points
 
-    def by_worker(self, amount: Array | None = None) -> Array:
-        """Each worker's passes, or its total of what one pass amounts to in each box."""
-        weights = self.points if amount is None else self.points * amount
-        return np.bincount(self.worker, weights, self.workers).astype(float, copy=False)
+    def by_worker(self, amount: Array | float) -> Array:
+        """Each worker's total of what one pass amounts to in each box."""
+        return np.bincount(self.worker, self.points * amount, self.workers).astype(float, copy=False)
+
+    @functools.cached_property
+    def passes(self) -> Array:
+        """Of each worker."""
+        return self.by_worker(1.0)
 
     def _numbered_below(self, counters: Sequence[Expr], limit: Array) -> Any:
         """The points of each box whose row-major number is less than `limit`."""
@@ -103,7 +112,7 @@ class Boxes:
 
     def interval(self, root: Expr) -> tuple[Array, Array]:
         done = self._intervals
-        for expr in postorder([root], done):
+        for expr in () if root in done else postorder([root], done):
             if expr in done:
                 continue
             if expr in self.ranges:
@@ -134,15 +143,24 @@ class Boxes:
 
     def _cut(self, counters: Sequence[Expr], at_end: bool) -> Boxes:
         """Cuts each box across its widest counter. It is mostly the last trip that differs."""
-        widest = np.argmax([self.ranges[x][1] - self.ranges[x][0] for x in counters], axis=0)
-        low, high = dict(self.ranges), dict(self.ranges)
+        widths = np.array([self.ranges[x][1] - self.ranges[x][0] + 1 for x in counters])
+        widest, width = widths.argmax(0), widths.max(0)
+        if at_end:
+            edges = np.array([0 * width, width - 1, width])
+        else:
+            pieces = int(max(min(_AT_LITTLE_COST // len(self), width.max()), 2))
+            edges = np.floor(np.arange(pieces + 1)[:, None] * width / pieces)
+        starts, stops = edges[:-1], edges[1:]
+        piece, box = np.nonzero(stops > starts)
+        ranges = {name: (first[box], last[box]) for name, (first, last) in self.ranges.items()}
         for position, counter in enumerate(counters):
-            first, last = self.ranges[counter]
-            cut = last if at_end else np.ceil((first + last) / 2)
-            low[counter] = first, np.where(widest == position, cut - 1, last)
-            high[counter] = np.where(widest == position, cut, first), last
-        halves = _joined([dataclasses.replace(self, ranges=ranges) for ranges in (low, high)])
-        return halves.take(halves.points > 0)
+            (first, last), is_cut = ranges[counter], widest[box] == position
+            ranges[counter] = (
+                first + is_cut * starts[piece, box],
+                np.where(is_cut, first + stops[piece, box] - 1, last),
+            )
+        parts = Boxes(self.workers, self.worker[box], ranges, self.spreads, self.weight)
+        return parts.take(parts.points > 0)
 
 
 def _joined(parts: Sequence[Boxes]) -> Boxes:
@@ -245,7 +263,7 @@ def _is_zero(interval: Interval, negated: bool) -> Interval:
 
 
 def _wrapped(expr: Expr, lo: Any, hi: Any) -> Interval:
-    if expr.dtype is INDEX:
+    if expr.dtype is INDEX or expr.op in COMPARISONS:
         return lo, hi
     lowest, highest = map(float, expr.dtype.limits)
     span = highest - lowest + 1

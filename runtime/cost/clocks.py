@@ -30,6 +30,23 @@ class Stretch(NamedTuple):
             np.maximum(self.queue_to_core + later.core_to_queue, self.queue_to_queue + later.queue_to_queue),
         )
 
+    def then_work(self, seconds: Seconds) -> Stretch:
+        core, queue = self.core_to_core + seconds, self.queue_to_core + seconds
+        return Stretch(
+            core, queue, np.maximum(core, self.core_to_queue), np.maximum(queue, self.queue_to_queue)
+        )
+
+    def then_transfer(self, seconds: Seconds) -> Stretch:
+        return Stretch(*self[:2], self.core_to_queue + seconds, self.queue_to_queue + seconds)
+
+    def then_wait(self, in_flight: Seconds) -> Stretch:
+        """Transfers finish in order, so waiting for one leaves just those that were started after it."""
+        return Stretch(
+            np.maximum(self.core_to_core, self.core_to_queue - in_flight),
+            np.maximum(self.queue_to_core, self.queue_to_queue - in_flight),
+            *self[2:],
+        )
+
     def repeated(self, trips: Any, core_period: Seconds, queue_period: Seconds) -> Stretch:
         """A loop whose first trip is this. Each later one takes the two clocks their periods."""
         later = trips - 1
@@ -47,16 +64,3 @@ class Stretch(NamedTuple):
     def seconds(self) -> Seconds:
         """From an empty queue until all is done."""
         return np.maximum(self.core_to_queue, self.queue_to_queue)
-
-
-def work(seconds: Seconds) -> Stretch:
-    return Stretch(core_to_core=seconds, core_to_queue=seconds)
-
-
-def transfer(seconds: Seconds) -> Stretch:
-    return Stretch(core_to_queue=seconds, queue_to_queue=seconds)
-
-
-def wait(in_flight: Seconds) -> Stretch:
-    """Transfers finish in order, so waiting for one leaves just those that were started after it."""
-    return Stretch(queue_to_core=-in_flight)

@@ -108,6 +108,11 @@ def _assigned(block: isa.Block) -> set[str]:
     return {register.name for register in isa.registers(block)}
 
 
+def _varies(amount: Any) -> bool:
+    """Whether it has an entry for each box."""
+    return isinstance(amount, np.ndarray) and amount.ndim > 0
+
+
 def _per(amount: Array, times: Array) -> Array:
     return np.asarray(amount / np.maximum(times, 1))
 
@@ -141,17 +146,23 @@ class _Counter:
         self.assume(step, text)
 
     def add(self, step: isa.Instruction, boxes: Boxes, amounts: Amounts) -> None:
-        runs = boxes.by_worker()
-        totals = {key: boxes.by_worker(x) if np.ndim(x) else runs * x for key, x in amounts.items()}
+        runs = boxes.passes
+        totals = {key: boxes.by_worker(x) if _varies(x) else runs * x for key, x in amounts.items()}
         detail = (boxes, amounts) if self.is_detailed else None
         tag = self.resolve(step.tag) if isinstance(step, _TAGGED) and step.tag is not None else None
         arrival = self.resolve(step.arrival) if isinstance(step, isa.Send) else None
         lags = False
-        if tag is not None and not all(x.name.startswith(_COUNTER) for x in find([tag], "var")):
+        if (
+            tag is not None
+            and not tag.is_const
+            and not all(x.name.startswith(_COUNTER) for x in find([tag], "var"))
+        ):
             lags = isinstance(step, isa.Fence) and step.lags
             if lags or not self.has_lagging_fences:
                 self.assume(step, SEMAPHORES_IN_TURN if lags else _ANY_TAG)
-        tag, arrival = (x if x is None else substitute(x, self.first_worker) for x in (tag, arrival))
+        tag, arrival = (
+            x if x is None or x.is_const else substitute(x, self.first_worker) for x in (tag, arrival)
+        )
         self.loop.body.append(Step(step, runs, totals, self.around, tag, detail, arrival, lags))
 
     def sent(self, step: isa.Send, sizes: Sequence[Any]) -> Amounts:
@@ -202,9 +213,10 @@ class _Counter:
             for tile in filter(None, (operand.tile, operand.tile.index)):
                 for d in itertools.compress(operand.along, tile.strides):
                     longest[d] = min(longest[d], tile.buffer.size)
-        pairs = zip(resolved, longest, strict=True)
-        values = [(float(x.raw) if x.is_const else boxes.interval(x)[1], most) for x, most in pairs]
-        return boxes, [np.maximum(np.minimum(value, most), 0.0) for value, most in values]
+        return boxes, [
+            max(min(float(x.raw), most), 0.0) if x.is_const else boxes.interval(x)[1].clip(0, most)
+            for x, most in zip(resolved, longest, strict=True)
+        ]
 
     # Instructions
 
@@ -258,7 +270,7 @@ class _Counter:
         outer = self.around, self.conditions
         self.around, self.conditions = (*self.around, step), (*self.conditions, condition)
         self.batch += bool(block)
-        self.block(block, boxes)
+        self.block(block if len(boxes) else (), boxes)
         self.batch += bool(block)
         self.around, self.conditions = outer
 
@@ -269,8 +281,10 @@ class _Counter:
             self.add(step, boxes.weighted(_per(ran, visits)), amounts(step, means))
             return boxes
         boxes, sizes = self.sizes(step, boxes)
-        runs = np.broadcast_to(math.prod(sizes) > 0, len(boxes))
-        self.add(step, boxes.take(runs), amounts(step, [x[runs] if np.ndim(x) else x for x in sizes]))
+        runs = np.full(len(boxes), math.prod(sizes) > 0)
+        if (running := boxes.take(runs)) is not boxes:
+            sizes = [x[runs] if _varies(x) else x for x in sizes]
+        self.add(step, running, amounts(step, sizes))
         return boxes
 
     def spread(self, step: isa.Spread, boxes: Boxes) -> None:
@@ -280,7 +294,7 @@ class _Counter:
 
     def trips(self, step: isa.For | isa.Spread | isa.While, boxes: Boxes, counters: tuple[Expr, ...]) -> None:
         outer, was_detailed, carried = self.loop, self.is_detailed, _assigned(step.body)
-        self.loop = Loop(boxes.by_worker(), counters, step)
+        self.loop = Loop(boxes.passes, counters, step)
         outer.body.append(self.loop)
         self.is_detailed |= any(isinstance(x, isa.Barrier) for x in isa.walk(step.body))
         self.forget(carried)
@@ -350,6 +364,9 @@ class _Counter:
         self.inside(step, step.body, sides[0], condition)
         if_true, self.registers = self.registers, before
         self.inside(step, step.otherwise, sides[1], ~condition if step.otherwise else TRUE)
+        if not all(map(len, sides)):
+            self.registers = if_true if len(sides[0]) else self.registers
+            return
         self.registers = {
             name: select(condition, if_true[name], value)
             for name, value in self.registers.items()

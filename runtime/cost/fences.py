@@ -39,7 +39,7 @@ def in_flight(fence: Step, levels: Sequence[Level], doubled: Mapping[str, str]) 
             left.append((step, searching / passes))
             continue
         # Transfers for each run of the fence. If several, all but one pile up; if fewer, it may find none.
-        each = np.minimum(step.runs, passes) / np.clip(fence.runs, 1, passes)
+        each = np.minimum(step.runs, passes) / np.minimum(np.maximum(fence.runs, 1), passes)
         if each.max() > 1:
             left.append((step, searching * np.maximum(each - 1, 0) / passes))
         searching = searching * np.maximum(1 - each, 0)

@@ -37,9 +37,11 @@ class Prices:
         touched = [min(kernel.params[k].nbytes, x) for k, x in counts.bursts.items() if places[k] == GLOBAL]
         self.rates = Rates(chip, kernel.engine, sum(touched))
         self.exposed, self.crowded = 1.0, 1 / chip.matrix_crowded_efficiency if kernel.totals > 2 else 1.0
+        self._charges = {measure: self._charge(measure) for measure in counts.amounts}
         if kernel.engine is Engine.MATRIX and chip.matrix_vector_overlap:
             busy = self.busy({measure: amounts.sum() for measure, amounts in counts.amounts.items()})
             self.exposed = float(self.rates.exposed_share(max(busy[VECTOR], busy[LOCAL]), busy[MATRIX]))
+            self._charges = {measure: self._charge(measure) for measure in counts.amounts}
 
     def busy(self, amounts: Mapping[Measure, Any]) -> dict[str, Seconds]:
         return collections.defaultdict(float, self._busy(amounts))
@@ -47,7 +49,7 @@ class Prices:
     def _busy(self, amounts: Mapping[Measure, Any]) -> dict[str, Seconds]:
         busy: dict[str, Seconds] = {}
         for measure, amount in amounts.items():
-            if charge := self._charge(measure):
+            if charge := self._charges[measure]:
                 resource, seconds = charge[0], amount * charge[1]
                 busy[resource] = busy[resource] + seconds if resource in busy else seconds
         return busy

@@ -5,15 +5,15 @@ Every trip of a loop is taken to be that worker's average trip, so no loop is wa
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from xpujax.runtime.cost.clocks import Seconds, Stretch, transfer, wait, work
+from xpujax.runtime.cost.clocks import Seconds, Stretch
 from xpujax.runtime.cost.fences import Level, in_flight, staged
 from xpujax.runtime.cost.prices import CONTENDED, LATENCY, RESOURCES, Price, Prices
 from xpujax.runtime.cost.rates import LOCAL, SHARED
@@ -21,6 +21,8 @@ from xpujax.runtime.cost.tree import Loop, Node, Step, steps
 from xpujax.runtime.cost.turns import turns
 from xpujax.runtime.ir import isa
 from xpujax.runtime.ir.dtypes import Array
+
+_WAITS = isa.Dma | isa.Send | isa.Notify | isa.Barrier
 
 
 class _Place(NamedTuple):
@@ -47,12 +49,12 @@ class Timing:
     ) -> None:
         self.prices, self.cores, self.barriers = prices, kernel.cores, barriers
         self.doubled = {x.name: x.storage for x in kernel.buffers if x.copies > 1}
-        self.priced = {step: prices(step.amounts) for step in steps(root.body)}
+        self.priced = {step: prices(step.amounts) for step in root.steps}
         for step, (seconds, busy) in self.priced.items():
             if weights and (weight := weights.get(step.instruction.origin)):
                 self.priced[step] = Price(seconds * weight, {name: x * weight for name, x in busy.items()})
         self.started = 0  # the transfers that the walk has passed
-        self.queued: dict[Step, Seconds] = collections.defaultdict(float)  # behind the cluster's other cores
+        self.queued: dict[Step, Seconds] = {}  # behind the cluster's other cores
         self.stagger: Seconds = 0.0  # until the last worker has had its first turn at a memory
         self.filling: Seconds = 0.0  # of buffers with two copies, whose first use nothing hides
 
@@ -82,19 +84,20 @@ class Timing:
                 self.priced[piece] = Price(part.path * loop.trips + part.stagger + part.filling, {})
         return Loop(loop.trips, loop.counters, loop.instruction, body)
 
-    def _busy(self, among: Iterable[Step]) -> dict[str, Array]:
+    def _busy(self, among: Iterable[Step], only: Container[str] | None = None) -> dict[str, Array]:
         busy: dict[str, Array] = {}
         for step in among:
             for resource, seconds in self.priced[step].busy.items():
-                busy[resource] = busy[resource] + seconds if resource in busy else seconds
+                if only is None or resource in only:
+                    busy[resource] = busy[resource] + seconds if resource in busy else seconds
         return busy
 
     def _arithmetic(self, among: Iterable[Step]) -> Seconds:
-        waits = isa.Dma | isa.Send | isa.Notify | isa.Barrier
-        return sum(self.priced[x].seconds for x in among if not isinstance(x.instruction, waits))
+        return sum(self.priced[x].seconds for x in among if not isinstance(x.instruction, _WAITS))
 
     def _transfer_seconds(self, step: Step) -> Seconds:
-        return self.priced[step].seconds + self.queued[step]
+        seconds = self.priced[step].seconds
+        return seconds + self.queued[step] if step in self.queued else seconds
 
     # Loops
 
@@ -114,39 +117,38 @@ class Timing:
         """What the memories take to serve one of every worker's later trips."""
         later, period = passes - entries, np.float64(0)
         if later.any():
-            for resource, seconds in self._busy(steps(loop.body)).items():
-                if resource in (*CONTENDED, LOCAL):
-                    served = self.prices.by_all(resource, seconds * later / passes)
-                    period = np.maximum(period, served / later.max())
+            share, most = later / passes, later.max()
+            for resource, seconds in self._busy(loop.steps, (*CONTENDED, LOCAL)).items():
+                period = np.maximum(period, self.prices.by_all(resource, seconds * share) / most)
         return period
 
     def _start_up(self, loop: Loop, place: _Place) -> None:
         """Workers begin together, so at first they queue for the memories. That puts them out of step."""
-        own = self._own_transfers(loop.body)
-        self._note_stagger(own, place)
-        ahead = [x for x in self._batches(own)[0] if staged(x.instruction)[0].name in self.doubled]
+        batches = self._batches(loop.body)
+        self._note_stagger(batches, place)
+        ahead = [x for x in batches[0] if staged(x.instruction)[0].name in self.doubled]
         if ahead:
-            hidden = np.minimum(sum(map(self._transfer_seconds, ahead)), self._arithmetic(steps(loop.body)))
+            hidden = np.minimum(sum(map(self._transfer_seconds, ahead)), self._arithmetic(loop.steps))
             restarts = [
                 x.passes for x in place.levels if any(x.loop.instruction is y.restarted_by for y in ahead)
             ]
             self.filling += hidden / place.passes * (restarts[-1] if restarts else 1)
 
-    def _note_stagger(self, own: Sequence[Step], place: _Place) -> None:
-        for batch in self._batches(own):
-            busy = self._busy(batch)
+    def _note_stagger(self, batches: Iterable[Sequence[Step]], place: _Place) -> None:
+        for batch in filter(None, batches):
+            busy = self._busy(batch, (*CONTENDED, LATENCY))
             moving = (sum(map(self._transfer_seconds, batch)) - busy.get(LATENCY, 0.0)) / place.passes
             for resource in busy.keys() & CONTENDED:
                 served = self.prices.by_all(resource, busy[resource] / place.passes / place.turns)
                 self.stagger = np.maximum(self.stagger, (served - moving) * (moving > 0))
 
-    def _own_transfers(self, nodes: Sequence[Node]) -> list[Step]:
-        """Not those of inner loops."""
-        return [node for node in nodes if isinstance(node, Step) and node in self.numbers]
+    def _batches(self, nodes: Sequence[Node]) -> list[list[Step]]:
+        """The inward transfers and the outward ones, without those of inner loops.
 
-    def _batches(self, own: Sequence[Step]) -> list[list[Step]]:
-        """The inward transfers and the outward ones. Work lies between, so their queues overlap."""
-        return [[x for x in own if staged(x.instruction)[1] == is_inward] for is_inward in (True, False)]
+        Work lies between, so their queues overlap.
+        """
+        own = [(x, staged(x.instruction)[1]) for x in nodes if isinstance(x, Step) and x.is_transfer]
+        return [[step for step, is_inward in own if is_inward == side] for side in (True, False)]
 
     # Between barriers
 
@@ -170,10 +172,10 @@ class Timing:
             level = place.levels[-1]._replace(passes=np.maximum(place.passes / ratio, 1))
             place = _Place((*place.levels[:-1], level), ratio)
         # A barrier puts the cluster's cores back in step, so they queue again.
-        own = self._own_transfers(nodes)
-        delays = [{step: self._behind_cluster(step, place) for step in batch} for batch in self._batches(own)]
+        batches = self._batches(nodes)
+        delays = [{step: self._behind_cluster(step, place) for step in batch} for batch in batches]
         self.queued.update(max(delays, key=lambda delay: np.max(sum(delay.values()))))
-        self._note_stagger(own, place)
+        self._note_stagger(batches, place)
         return self._run(nodes, place)
 
     def _behind_cluster(self, step: Step, place: _Place) -> Seconds:
@@ -194,24 +196,27 @@ class Timing:
 
     def _run(self, nodes: Sequence[Node], place: _Place) -> Stretch:
         """One pass over the nodes."""
-        parts: list[Stretch] = []
-        for is_work, group in itertools.groupby(nodes, _is_work):
-            alike = list(group)
+        so_far: Stretch | None = None
+        for is_work, group in itertools.groupby(nodes, operator.attrgetter("is_work")):
             if is_work:
-                parts.append(work(sum(self.priced[step].seconds for step in steps(alike)) / place.passes))
+                seconds = sum(self.priced[step].seconds for step in steps(group)) / place.passes
+                so_far = (so_far or Stretch()).then_work(seconds)
             else:
-                parts += [self._node(node, place) for node in alike]
-        return functools.reduce(Stretch.then, parts) if parts else Stretch()
+                for node in group:
+                    so_far = self._after(so_far, node, place)
+        return so_far or Stretch()
 
-    def _node(self, node: Node, place: _Place) -> Stretch:
+    def _after(self, before: Stretch | None, node: Node, place: _Place) -> Stretch:
         if isinstance(node, Loop):
-            return self._loop(node, place.passes, place)
-        if node not in self.numbers:
-            return wait(self._in_flight(node, place))
-        self.started += 1
-        start = transfer(self._transfer_seconds(node) / place.passes)
-        waits = isinstance(node.instruction, isa.Dma) and node.instruction.wait
-        return start.then(wait(self._in_flight(node, place))) if waits else start
+            loop = self._loop(node, place.passes, place)
+            return before.then(loop) if before else loop
+        stretch = before or Stretch()
+        if node.is_transfer:
+            self.started += 1
+            stretch = stretch.then_transfer(self._transfer_seconds(node) / place.passes)
+            if not (isinstance(node.instruction, isa.Dma) and node.instruction.wait):
+                return stretch
+        return stretch.then_wait(self._in_flight(node, place))
 
     def _in_flight(self, fence: Step, place: _Place) -> Seconds:
         levels = [
@@ -222,10 +227,3 @@ class Timing:
         ]
         left = sum(self._transfer_seconds(x) * share for x, share in in_flight(fence, levels, self.doubled))
         return np.where(fence.runs > 0, left, np.inf)
-
-
-def _is_work(node: Node) -> bool:
-    """Whether it only takes the core's time. So does a barrier, once the cores are level."""
-    if isinstance(node, Loop):
-        return not node.meets and all(map(_is_work, node.body))
-    return not isinstance(node.instruction, isa.Dma | isa.Fence | isa.Send | isa.Await)

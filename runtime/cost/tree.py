@@ -5,7 +5,7 @@ A branch leaves only its test and its steps. A step that is sometimes skipped ju
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
@@ -32,13 +32,22 @@ class Step:
     arrival: Expr | None = None  # a copy to another worker stands for the one that comes here with this tag
     lags: bool = False  # a fence that is taken to leave the latest of its transfers in flight
 
-    @property
+    @cached_property
     def uses_links(self) -> bool:
         return isinstance(self.instruction, isa.Send | isa.Await)
 
-    @property
+    @cached_property
     def meets(self) -> bool:
         return isinstance(self.instruction, isa.Barrier)
+
+    @cached_property
+    def is_transfer(self) -> bool:
+        return isinstance(self.instruction, isa.Dma | isa.Send)
+
+    @cached_property
+    def is_work(self) -> bool:
+        """Whether it only takes the core's time. So does a barrier, once the cores are level."""
+        return not isinstance(self.instruction, isa.Dma | isa.Fence | isa.Send | isa.Await)
 
     @cached_property
     def restarted_by(self) -> isa.Instruction | None:
@@ -65,17 +74,20 @@ class Loop:
         return any(node.uses_links for node in self.body)
 
     @cached_property
+    def steps(self) -> list[Step]:
+        return steps(self.body)
+
+    @cached_property
     def transfers(self) -> list[Step]:
-        return transfers(self.body)
+        return [step for step in self.steps if step.is_transfer]
+
+    @cached_property
+    def is_work(self) -> bool:
+        return not self.meets and all(node.is_work for node in self.body)
 
 
 Node: TypeAlias = Step | Loop
 
 
-def steps(nodes: Iterable[Node]) -> Iterator[Step]:
-    for node in nodes:
-        yield from steps(node.body) if isinstance(node, Loop) else [node]
-
-
-def transfers(nodes: Iterable[Node]) -> list[Step]:
-    return [step for step in steps(nodes) if isinstance(step.instruction, isa.Dma | isa.Send)]
+def steps(nodes: Iterable[Node]) -> list[Step]:
+    return [step for node in nodes for step in (node.steps if isinstance(node, Loop) else (node,))]

@@ -5,7 +5,7 @@ A barrier waits for the slowest core of each trip, which need not be the core th
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,16 +30,17 @@ def turns(timed: Sequence[tuple[Boxes, Array]], counters: Sequence[Expr], cores:
 
     # A box adds its time to a block of cells: marked at the corners here, and filled in by running sums.
     workers = timed[0][0].workers
-    cells = np.zeros((workers, *map(len, edges.values())))
+    shape, places, marks = (workers, *map(len, edges.values())), [], []
     for boxes, seconds in timed:
-        each_trip, sides = boxes.points * seconds, []
+        corners, signed = [boxes.worker], [boxes.points * seconds]
         for counter, cuts in edges.items():
             first, last = boxes.ranges[counter]
-            each_trip = each_trip / (last - first + 1)
-            sides.append([np.searchsorted(cuts[:-1], end) for end in (first, last + 1)])
-        for corner in itertools.product((0, 1), repeat=len(sides)):
-            at = (side[end] for side, end in zip(sides, corner, strict=True))
-            np.add.at(cells, (boxes.worker, *at), each_trip * (-1) ** sum(corner))
+            sides = [cuts[:-1].searchsorted(end) for end in (first, last + 1)]
+            corners = [corner * len(cuts) + side for corner in corners for side in sides]
+            signed = [each / length for each in signed for length in (last - first + 1, first - last - 1)]
+        places += corners
+        marks += signed
+    cells = np.bincount(np.concatenate(places), np.concatenate(marks), math.prod(shape)).reshape(shape)
     for axis, cuts in enumerate(edges.values(), 1):
         trips = np.diff(cuts, append=cuts[-1]).reshape(-1, *(1,) * (len(edges) - axis))
         cells = cells.cumsum(axis) * trips

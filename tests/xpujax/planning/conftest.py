@@ -13,14 +13,16 @@ def in_process(monkeypatch):
     pool = types.SimpleNamespace(cores=1, seed=0)
     no_files = types.SimpleNamespace(stamps=dict)
 
-    def replies(job, _, tasks):
-        busy, order = [], random.Random(pool.seed)
+    def replies(job, _, draw):
+        busy, free, order = [], [None] * pool.cores, random.Random(pool.seed)
         while True:
-            while len(busy) < pool.cores and (task := next(tasks, None)):
+            while free and (task := draw(free[-1])):
                 busy.append(task)
+                free.pop()
             if not busy:
                 return
             task = busy.pop(order.randrange(len(busy)))
+            free.append(task.number)
             yield task.number, worker._answer(job, task.order, no_files)
 
     monkeypatch.setattr(driver, "replies", replies)
