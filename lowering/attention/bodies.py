@@ -165,7 +165,7 @@ class AttentionBody:
     # The op
 
     def _finished(self, writes: Sequence[ops.Write]) -> ops.Fusion:
-        roots, scores = ops.Fusion((), (), tuple(x for x, _ in self._folds), tuple(writes)).roots, self.scores
+        roots, scores = ops.roots_of((x for x, _ in self._folds), writes), self.scores
         features = [x for x in find(roots, "var") if x not in scores.axes]
         # Where a table lists pages, the pages and the rows of a page are two axes.
         tables = find((load.args[0] for load in find(roots, "load")), "load")

@@ -18,6 +18,7 @@ from xpujax.lowering.ir import ops
 from xpujax.lowering.ir.graph import Graph, Node, Value
 from xpujax.lowering.ir.rewrite import emit, rewrite
 from xpujax.runtime.errors import VerifyError, unknown
+from xpujax.runtime.ir.dtypes import DType
 from xpujax.runtime.ir.expr import Expr, axis, postorder
 from xpujax.runtime.ir.expr import node as expr_node
 from xpujax.runtime.ir.isa import Buffer, Kernel, Space
@@ -85,11 +86,12 @@ def _sort(node: Node, sort: ops.Sort, chip: Chip) -> Sequence[Value]:
 
 def kernel_params(inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[Buffer, ...]:
     sides = (("in", inputs), ("out", outputs))
-    return tuple(
-        Buffer(f"{side}{k}", Space.GLOBAL, x.dtype, x.size)
-        for side, values in sides
-        for k, x in enumerate(values)
-    )
+    return tuple([_param(side, k, x.dtype, x.size) for side, values in sides for k, x in enumerate(values)])
+
+
+@functools.lru_cache(1024)
+def _param(side: str, position: int, dtype: DType, size: int) -> Buffer:
+    return Buffer(f"{side}{position}", Space.GLOBAL, dtype, size)
 
 
 def copy_kernel(value: Value, chip: Chip) -> Kernel:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
 
-from xpujax.lowering.fusion.groups import Group
+from xpujax.lowering.fusion.groups import Group, Placement
+from xpujax.lowering.fusion.stages import Kind, Stage
 from xpujax.lowering.ir import ops
 from xpujax.lowering.ir.axes import extent, volume
 from xpujax.lowering.ir.graph import Node, Value
+from xpujax.lowering.ir.ops import roots_of, with_roots
 from xpujax.runtime.ir.expr import ZERO, Expr, postorder, remake, terms
 from xpujax.runtime.ir.expr import axis as expr_axis
+from xpujax.runtime.ir.expr import node as expr_node
 from xpujax.runtime.ir.scalar_ops import Folded
-from xpujax.runtime.ir.walk import substitute_all, transform
+from xpujax.runtime.ir.walk import find, substitute_all, transform
 
 _NAMED_OPS = 3
 _UNINFORMATIVE = {"broadcast_in_dim", "constant", "convert", "iota", "reshape", "compare", "select"}
@@ -27,22 +32,99 @@ class Fused:
     label: str
 
 
+class _Member(NamedTuple):
+    """A stage of a group, with values and origins numbered within that group."""
+
+    fold: ops.Fold | None
+    writes: tuple[ops.Write, ...]
+    outputs: tuple[int, ...]
+    stored: tuple[bool, ...]  # for each output
+    placement: tuple[tuple[Expr, Expr], ...]
+
+
+class _Canonical(NamedTuple):
+    """A fusion, and what its inputs, outputs and origins are in its group's numbers."""
+
+    fusion: ops.Fusion
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    origins: tuple[int, ...]
+
+
 def finish(group: Group, needed: Container[Value], origins: Sequence[Node]) -> Fused | None:
     """None if nothing needs the group's values. `origins` gives the node for each `origin`."""
-    folds, writes, bases = _gather(group, needed)
-    if not writes:
+    stages, own = [stage for stage, _ in group.members], _OwnNumbers(group.values, needed)
+    members = tuple([own.member(*each) for each in group.members])
+    if not any(any(member.stored) for member in members):
         return None
-    draft = ops.Fusion((), (), tuple(folds.values()), tuple(writes.values()))
-    exprs = postorder(draft.roots)
-    runs = _merge_axes(_ordered_axes(group, exprs, draft), group.inner, exprs, draft)
-    renamed = dict.fromkeys(group.axes, ZERO)
-    renamed |= {run[-1]: expr_axis(k, volume(run)) for k, run in enumerate(runs)}
-
-    inputs: dict[int, int] = {}
-    fold_numbers, write_numbers = (
-        {key: k for k, key in enumerate(folds)},
-        {v: k for k, v in enumerate(writes)},
+    made = _canonical(members, group.kind, tuple(group.axes), frozenset(group.inner))
+    values, numbered = list(own.values), list(own.origins)
+    lines = [origins[numbered[origin]] for origin in made.origins]
+    central = [origins[x.fold.origin] for x in stages if x.fold] + [x.node for x in stages if x.bases]
+    chief = central[0] if central else stages[-1].node
+    fusion = dataclasses.replace(
+        made.fusion,
+        sources=(chief.source, *[node.source for node in lines]),
+        notes=tuple(
+            ("fusion", f"{s.node.label} at {s.node.source.short()} stays out: {why}")
+            for s, why in group.refusals
+        ),
     )
+    bases = [
+        x for stage, member in zip(stages, members, strict=True) if member.stored[0] for x in stage.bases
+    ]
+    inputs, outputs = ([values[k] for k in side] for side in (made.inputs, made.outputs))
+    return Fused(fusion, inputs + bases, outputs, _label([*central, *lines, stages[-1].node]))
+
+
+class _OwnNumbers:
+    """Numbers a group's values and origins from the start, which makes the groups of equal layers equal."""
+
+    def __init__(self, by_number: Sequence[Value], needed: Container[Value]) -> None:
+        self.by_number, self.needed = by_number, needed
+        self.values: dict[Value, int] = {}
+        self.origins = {0: 0}
+
+    def member(self, stage: Stage, placement: Placement) -> _Member:
+        done: dict[Expr, Expr] = {}
+        for expr in stage.exprs:
+            attr, args = expr.attr, tuple([done[x] for x in expr.args])
+            if expr.op in ("load", "old"):
+                attr = self._value(self.by_number[expr.position])
+            elif expr.op == "folded":
+                attr = Folded(self._origin(expr.folded.fold), expr.folded.result)
+            elif not expr.origin and args == expr.args:
+                done[expr] = expr
+                continue
+            done[expr] = expr_node(expr.op, expr.dtype, args, attr, self._origin(expr.origin))
+        fold, writes = stage.with_roots([done[x] for x in stage.roots])
+        stored = [value in self.needed for value in stage.outputs]
+        return _Member(
+            fold and dataclasses.replace(fold, origin=self._origin(fold.origin)),
+            writes,
+            tuple(map(self._value, stage.outputs)),
+            (any(stored),) * len(stored) if stage.bases else tuple(stored),
+            tuple(placement.items()),
+        )
+
+    def _value(self, value: Value) -> int:
+        return self.values.setdefault(value, len(self.values))
+
+    def _origin(self, origin: int) -> int:
+        return self.origins.setdefault(origin, len(self.origins))
+
+
+@functools.lru_cache(1024)
+def _canonical(
+    members: tuple[_Member, ...], kind: Kind, axes: tuple[Expr, ...], inner: frozenset[Expr]
+) -> _Canonical:
+    folds, writes = _gather(members)
+    roots = roots_of(folds, writes.values())
+    exprs = postorder(roots)
+    runs = _merge_axes(_ordered_axes(kind, axes, inner, exprs, writes.values()), inner, exprs, roots)
+    renamed = dict.fromkeys(axes, ZERO)
+    renamed |= {run[-1]: expr_axis(k, volume(run)) for k, run in enumerate(runs)}
+    inputs: dict[int, int] = {}
     lines = {0: 0}
 
     def renumber(expr: Expr, args: tuple[Expr, ...]) -> Expr:
@@ -53,88 +135,64 @@ def finish(group: Group, needed: Container[Value], origins: Sequence[Node]) -> F
             case "load":
                 attr = inputs.setdefault(expr.position, len(inputs))
             case "folded":
-                attr = Folded(fold_numbers[expr.folded.fold], expr.folded.result)
+                attr = Folded([fold.origin for fold in folds].index(expr.folded.fold), expr.folded.result)
             case "old":
-                attr = write_numbers[group.values[expr.position]]
+                attr = list(writes).index(expr.position)
         return remake(expr.op, expr.dtype, args, attr, lines.setdefault(expr.origin, len(lines)))
 
-    rest = iter(transform(draft.roots, renumber))
-    new_folds = tuple(
-        dataclasses.replace(
-            fold,
-            values=tuple(itertools.islice(rest, len(fold.values))),
-            init=tuple(itertools.islice(rest, len(fold.init))),
-            origin=lines.setdefault(fold.origin, len(lines)),
-        )
-        for fold in draft.folds
-    )
-    new_writes = tuple(ops.Write(next(rest), next(rest), next(rest), write.partial) for write in draft.writes)
-    central = [origins[fold.origin] for fold in draft.folds] + [s.node for s, _ in group.members if s.bases]
-    nodes = central + [origins[origin] for origin in lines if origin] + [group.members[-1][0].node]
-    chief = central[0] if central else group.members[-1][0].node
+    new_folds, new_writes = with_roots(folds, writes.values(), transform(roots, renumber))
     fusion = ops.Fusion(
         extents=tuple(map(volume, runs)),
-        inner=tuple(k for k, run in enumerate(runs) if run[0] in group.inner),
-        folds=new_folds,
+        inner=tuple(k for k, run in enumerate(runs) if run[0] in inner),
+        folds=tuple(dataclasses.replace(x, origin=lines.setdefault(x.origin, len(lines))) for x in new_folds),
         writes=new_writes,
-        serial=group.kind == "scatter",
-        sources=(chief.source, *(origins[origin].source for origin in lines if origin)),
-        notes=tuple(
-            ("fusion", f"{s.node.label} at {s.node.source.short()} stays out: {why}")
-            for s, why in group.refusals
-        ),
+        serial=kind == "scatter",
     )
-    return Fused(fusion, [group.values[number] for number in inputs] + bases, list(writes), _label(nodes))
+    return _Canonical(fusion, tuple(inputs), tuple(writes), tuple(lines)[1:])
 
 
-def _gather(
-    group: Group, needed: Container[Value]
-) -> tuple[dict[int, ops.Fold], dict[Value, ops.Write], list[Value]]:
+def _gather(members: Sequence[_Member]) -> tuple[list[ops.Fold], dict[int, ops.Write]]:
     """The folds and the writes on the group's axes, with each load of its own values made the value."""
-    folds: dict[int, ops.Fold] = {}
-    writes: dict[Value, ops.Write] = {}
-    bases: list[Value] = []
-    computed: dict[Value, Expr] = {}
-    for stage, placement in group.members:
-        inside = {
-            load: computed[group.values[load.position]]
-            for load in stage.loads
-            if group.values[load.position] in computed
-        }
-        fold, own = stage.with_roots(substitute_all(stage.roots, placement | inside))
-        if fold:
-            folds[fold.origin] = fold
-        computed.update((value, write.value) for value, write in zip(stage.outputs, own, strict=True))
-        if stage.bases and any(value in needed for value in stage.outputs):
-            bases += stage.bases
-            writes.update(zip(stage.outputs, own, strict=True))
-        else:
-            writes.update(
-                (value, write) for value, write in zip(stage.outputs, own, strict=True) if value in needed
-            )
-    return folds, writes, bases
+    folds: list[ops.Fold] = []
+    writes: dict[int, ops.Write] = {}
+    computed: dict[int, Expr] = {}
+    for member in members:
+        parts = [member.fold] if member.fold else [], member.writes
+        roots = roots_of(*parts)
+        inside = {load: computed[load.position] for load in find(roots, "load") if load.position in computed}
+        own_folds, own = with_roots(*parts, substitute_all(roots, dict(member.placement) | inside))
+        folds += own_folds
+        computed.update((number, write.value) for number, write in zip(member.outputs, own, strict=True))
+        writes.update(itertools.compress(zip(member.outputs, own, strict=True), member.stored))
+    return folds, writes
 
 
-def _ordered_axes(group: Group, exprs: Sequence[Expr], draft: ops.Fusion) -> list[Expr]:
+def _ordered_axes(
+    kind: Kind,
+    axes: Sequence[Expr],
+    inner: Container[Expr],
+    exprs: Sequence[Expr],
+    writes: Iterable[ops.Write],
+) -> list[Expr]:
     """Outer axes, then inner ones, each by falling stride in the largest access where order is free."""
-    offsets = [write.offset for write in draft.writes] + [expr.args[0] for expr in exprs if expr.op == "load"]
+    offsets = [write.offset for write in writes] + [expr.args[0] for expr in exprs if expr.op == "load"]
     strides = [{a: abs(s) for a, s in terms(offset)[0].items() if a.op == "var"} for offset in offsets]
-    if group.kind != "dot":
+    if kind != "dot":
         strides.sort(key=lambda table: -volume(list(table)))
 
     def rank(axis: Expr) -> tuple[bool, int]:
-        if axis in group.inner and group.kind in ("ordered", "scan", "scatter"):
+        if axis in inner and kind in ("ordered", "scan", "scatter"):
             return True, 0
-        return axis in group.inner, -next((table[axis] for table in strides if axis in table), 1 << 62)
+        return axis in inner, -next((table[axis] for table in strides if axis in table), 1 << 62)
 
-    return sorted(group.axes, key=rank)
+    return sorted(axes, key=rank)
 
 
 def _merge_axes(
-    axes: Sequence[Expr], inner: Container[Expr], exprs: Sequence[Expr], draft: ops.Fusion
+    axes: Sequence[Expr], inner: Container[Expr], exprs: Sequence[Expr], roots: Sequence[Expr]
 ) -> list[list[Expr]]:
     """Runs of neighbouring axes that every index walks as if they were one."""
-    uses = {x for expr in exprs if expr.op != "affine" for x in expr.args} | set(draft.roots)
+    uses = {x for expr in exprs if expr.op != "affine" for x in expr.args} | set(roots)
     indices = [terms(x)[0] for x in uses if x.op in ("affine", "var")]
     runs: list[list[Expr]] = []
     for axis in axes:

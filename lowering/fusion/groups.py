@@ -45,7 +45,7 @@ class Group:
         self.made: dict[Value, Expr | None] = {}  # at which offset; None if no other stage can use it here
         self.read: dict[Value, Expr] = {}
         self.bases: set[Value] = set()
-        self.loads: set[Expr] = set()
+        self.loads: set[tuple[int, Expr]] = set()  # each value's number, with an offset
         self.is_consumed = False  # by another step, so it can no longer move later
         self.refusals: list[tuple[Stage, str]] = []
         self.add(stage, placement)
@@ -56,10 +56,11 @@ class Group:
         self.members.append((stage, placement))
         self.bases.update(stage.bases)
         outside = [load for load in stage.loads if self.values[load.position] not in self.made]
-        placed = substitute_all([*outside, *(write.offset for write in stage.writes)], placement)
-        for load in placed[: len(outside)]:
-            self.loads.add(load)
-            self.read[self.values[load.position]] = load.args[0]
+        # Offsets are the same in equal layers, and so are placed once; the loads themselves are not.
+        placed = substitute_all([*[x.args[0] for x in outside], *[x.offset for x in stage.writes]], placement)
+        for load, offset in zip(outside, placed, strict=False):
+            self.loads.add((load.position, offset))
+            self.read[self.values[load.position]] = offset
         for value, write, offset in zip(stage.outputs, stage.writes, placed[len(outside) :], strict=True):
             self.made[value] = None if write.partial else offset
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from xpujax.lowering.ir.axes import divided_axis, split_axis, volume
 from xpujax.lowering.ir.graph import Node, Value
-from xpujax.lowering.ir.ops import Dot, Fold, Write
+from xpujax.lowering.ir.ops import Dot, Fold, Write, roots_of, with_roots
 from xpujax.runtime.ir.dtypes import INDEX, Shape
 from xpujax.runtime.ir.expr import Expr, postorder, terms
 from xpujax.runtime.ir.walk import find, substitute_all
@@ -64,8 +64,7 @@ class Stage:
 
     @cached_property
     def roots(self) -> list[Expr]:
-        folded = self.fold.values + self.fold.init if self.fold else ()
-        return [*folded, *(x for write in self.writes for x in (write.offset, write.value, write.valid))]
+        return roots_of([self.fold] if self.fold else [], self.writes)
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -85,11 +84,8 @@ class Stage:
 
     def with_roots(self, roots: Sequence[Expr]) -> tuple[Fold | None, tuple[Write, ...]]:
         """The fold and the writes, with `roots` in place of their own."""
-        rest, fold = iter(roots), self.fold
-        if fold:
-            values, init = tuple(next(rest) for _ in fold.values), tuple(next(rest) for _ in fold.init)
-            fold = dataclasses.replace(fold, values=values, init=init)
-        return fold, tuple(Write(next(rest), next(rest), next(rest), write.partial) for write in self.writes)
+        folds, writes = with_roots([self.fold] if self.fold else [], self.writes, roots)
+        return folds[0] if folds else None, writes
 
     def refined(self) -> Stage:
         """Splits axes until none is divided by one of its factors, which turns reshapes into strides."""

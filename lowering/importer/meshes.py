@@ -87,6 +87,7 @@ class Grid:
         self.replicas, self.partitions = process_grid(module)
         self.meshes, count = meshes_of(module), self.replicas * self.partitions
         self.partitioning = Partitioning(tuple(range(count)), axes_of(self.meshes, count))
+        self._routes: dict[tuple[Any, ...], dict[str, Any]] = {}  # most collectives share theirs
         if is_partitioned(module):
             record = json.loads(module.attributes[_PARTITIONING].value)
             axes = tuple(dict(record.pop("mesh")).items())
@@ -99,18 +100,29 @@ class Grid:
 
     def route(self, name: str, attributes: Any) -> dict[str, Any]:
         """A collective's `groups` by chip number, its mesh `axes`, and all the `chips`."""
-        is_permute = name == "collective_permute"
         channel = "channel_handle" in attributes and stablehlo.ChannelHandle(attributes["channel_handle"])
-        crosses_partitions = channel and channel.handle > 0
+        key = "source_target_pairs" if name == "collective_permute" else "replica_groups"
+        if key not in attributes:
+            raise ValueError(f"{name} lacks the attribute {key}")
+        given = (
+            name,
+            attributes[key],
+            "use_global_device_ids" in attributes,
+            bool(channel and channel.handle > 0),
+        )
+        if given not in self._routes:
+            self._routes[given] = self._route(*given)
+        return self._routes[given]
+
+    def _route(self, name: str, attribute: Any, is_global: bool, crosses_partitions: bool) -> dict[str, Any]:
+        is_permute = name == "collective_permute"
         # By a number in the attribute, then by each copy of the groups: the processes that it stands for.
         ids = np.arange(self.replicas * self.partitions).reshape(self.replicas, self.partitions, 1)
-        if "use_global_device_ids" in attributes:
+        if is_global:
             ids = ids.reshape(-1, 1, 1)
         elif crosses_partitions:
             ids = ids.transpose((1, 0, 2) if name in _NEVER_GLOBAL else (0, 2, 1))
-        if (key := "source_target_pairs" if is_permute else "replica_groups") not in attributes:
-            raise ValueError(f"{name} lacks the attribute {key}")
-        listed = self._listed(attributes[key])
+        listed = self._listed(attribute)
         numbers = [number for group in listed for number in group]
         if max(numbers, default=0) >= len(ids):
             raise ValueError(

@@ -10,8 +10,9 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias
 
@@ -310,12 +311,30 @@ class Fold:
     typical: TypicalGroups | None = None  # of a ragged product
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(NamedTuple):
     offset: Expr
     value: Expr
     valid: Expr = TRUE
     partial: bool = False  # the output starts as one of the node's trailing inputs
+
+
+def roots_of(folds: Iterable[Fold], writes: Iterable[Write]) -> list[Expr]:
+    folded = [x for fold in folds for x in fold.values + fold.init]
+    return folded + [x for write in writes for x in (write.offset, write.value, write.valid)]
+
+
+def with_roots(
+    folds: Iterable[Fold], writes: Iterable[Write], roots: Iterable[Expr]
+) -> tuple[tuple[Fold, ...], tuple[Write, ...]]:
+    """The folds and the writes, with `roots` in the places of those that `roots_of` lists."""
+    rest = iter(roots)
+    new_folds = [
+        dataclasses.replace(
+            x, values=tuple(islice(rest, len(x.values))), init=tuple(islice(rest, len(x.init)))
+        )
+        for x in folds
+    ]
+    return tuple(new_folds), tuple([Write(next(rest), next(rest), next(rest), x.partial) for x in writes])
 
 
 @dataclass(frozen=True)
@@ -343,8 +362,7 @@ class Fusion(_Op):
 
     @property
     def roots(self) -> list[Expr]:
-        folded = [x for fold in self.folds for x in fold.values + fold.init]
-        return folded + [x for write in self.writes for x in (write.offset, write.value, write.valid)]
+        return roots_of(self.folds, self.writes)
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,7 @@ def place_products(graph: Graph, chip: Chip) -> Graph:
             return _on_cores(node)
         # A product with a vector reuses nothing, and on the cores it fuses with what comes before it.
         on_cores = min(sides_of(node)) == 1
-        by_matrix, by_vector = _multiplying_seconds(node, chip)
-        if on_cores or (padding_of(node, chip) > _MOSTLY_PADDING and by_vector < by_matrix):
+        if on_cores or _is_mostly_padding(node, chip):
             # What prepares a small operand, such as a norm, ends a kernel that runs anyway.
             larger = max(node.inputs, key=lambda x: x.size)
             nodes = [*dict.fromkeys(_preparing(larger, _MOST_PREPARING)), node]
@@ -47,6 +46,14 @@ def place_products(graph: Graph, chip: Chip) -> Graph:
         return _on_cores(node) if on_cores else None
 
     return rewrite(graph, place)
+
+
+def _is_mostly_padding(product: Node, chip: Chip) -> bool:
+    """So much that the cores would multiply sooner."""
+    if padding_of(product, chip) <= _MOSTLY_PADDING:
+        return False
+    by_matrix, by_vector = _multiplying_seconds(product, chip)
+    return by_vector < by_matrix
 
 
 def _multiplying_seconds(product: Node, chip: Chip) -> tuple[float, float]:

@@ -38,7 +38,8 @@ def _touches_complex(node: Node) -> bool:
 def split_complex(graph: Graph) -> Graph:
     values = [x for each in graph.with_regions() for x in each.params]
     values += [x for node in graph.walk() for x in node.outputs]
-    if not any(map(_is_complex, [*values, *postorder({node.op.expr for node in graph.find(ops.Map)})])):
+    exprs = postorder({node.op.expr for node in graph.find(ops.Map)})
+    if not any(map(_is_complex, values)) and not any(map(_is_complex, exprs)):
         return graph
     splitter, params = _Splitter(), tuple(Value(*_packed_type(x.type)) for x in graph.params)
     with building() as block:

@@ -240,8 +240,7 @@ class _Split:
         last_part: tuple[int, int] | None = None,
     ) -> None:
         """Numbers its folds and its inputs from 0. The results of earlier folds become loads."""
-        draft = Fusion(extents, tuple(inner), tuple(folds.values()), tuple(writes.values()))
-        roots = substitute_all(draft.roots, self.known)
+        roots = substitute_all(ops.roots_of(folds.values(), writes.values()), self.known)
         inputs = list(dict.fromkeys(load.position for load in find(roots, "load")))
 
         def renumber(expr: Expr, args: tuple[Expr, ...]) -> Expr:
@@ -253,16 +252,9 @@ class _Split:
                 )
             return with_args(expr, args)
 
-        rest = iter(transform(roots, renumber))
-        renumbered = [
-            dataclasses.replace(
-                f, values=tuple(next(rest) for _ in f.values), init=tuple(next(rest) for _ in f.init)
-            )
-            for f in draft.folds
-        ]
-        written = [Write(next(rest), next(rest), next(rest), write.partial) for write in draft.writes]
+        renumbered = ops.with_roots(folds.values(), writes.values(), transform(roots, renumber))
         bases = [self.bases[number - self.first_output] for number, write in writes.items() if write.partial]
-        fusion = Fusion(extents, draft.inner, tuple(renumbered), tuple(written), last_part=last_part)
+        fusion = Fusion(extents, tuple(inner), *renumbered, last_part=last_part)
         self.launches.append(_Launch(fusion, inputs + bases, list(writes)))
 
 

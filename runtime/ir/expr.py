@@ -263,6 +263,7 @@ def var(name: str, dtype: DType = INDEX, lo: int | None = None, hi: int | None =
     return node("var", dtype, attr=Symbol(name, lowest if lo is None else lo, highest if hi is None else hi))
 
 
+@functools.lru_cache(1024)
 def counter(name: str, extent: int) -> Expr:
     """An index that runs over `range(extent)`."""
     return var(name, INDEX, 0, extent - 1) if extent > 1 else ZERO

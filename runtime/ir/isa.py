@@ -669,7 +669,7 @@ def with_parts(block: Block, changes: Mapping[type, Callable[[Any], Any]]) -> Bl
     """Changes each expression, buffer or tile by the function for its type, from the inside out."""
 
     def changed(part: Any) -> Any:
-        kind = type(part)
+        kind: type = type(part)
         if kind is tuple:
             part = tuple(map(changed, part))
         elif kind is Limit:

@@ -17,7 +17,6 @@ from xpujax.planning.choices import HARDWARE, Choice, Grid, candidates
 from xpujax.planning.driver import PlanSearch
 from xpujax.planning.outcome import Attempt, Cutoffs
 from xpujax.planning.ranking import Ranking
-from xpujax.runtime.collector import collector_paused
 from xpujax.runtime.errors import OptionError, OutOfMemoryError
 from xpujax.runtime.options import current_options
 from xpujax.runtime.units import format_bytes
@@ -109,7 +108,7 @@ class BuildJob:
         jax.clear_caches()  # a trace of an earlier candidate would hide a global that `build` sets
         chosen = self._options | {name: x for name, x in choice.items() if name == "chip"}
         mesh = self._mesh
-        with options(**chosen), collector_paused():
+        with options(**chosen):
             with (
                 jax.sharding.use_abstract_mesh(mesh) if mesh and not mesh.empty else contextlib.nullcontext()
             ):
