@@ -17,10 +17,10 @@ from xpujax.lowering.fusion.groups import Group, Limits, Refusal
 from xpujax.lowering.fusion.stages import Kind, Stage, arithmetic_in, dot_shape, is_fetchable, most_addresses
 from xpujax.lowering.ir import ops
 from xpujax.lowering.ir.axes import volume
-from xpujax.lowering.ir.build import at_coordinates, behind_views
+from xpujax.lowering.ir.build import at_coordinates, behind_views, splat_of
 from xpujax.lowering.ir.graph import Graph, Node, Value
 from xpujax.lowering.ir.labels import pass_on
-from xpujax.lowering.ir.ops import Fold, Write, axes, flat
+from xpujax.lowering.ir.ops import Fold, Write, axes, flat, own_offset
 from xpujax.runtime.errors import VerifyError, unknown
 from xpujax.runtime.ir.dtypes import INDEX
 from xpujax.runtime.ir.expr import Expr, const, is_costly, postorder, terms
@@ -112,21 +112,20 @@ class _Fuser:
     def _expr(self, value: Value) -> Expr:
         if value in self.inlined:
             return self.inlined[value]
-        if isinstance(value.op, ops.Map) and value.op.expr.is_const:
-            return value.op.expr
-        return self._load(value)
+        return self._load(value) if (splat := splat_of(value)) is None else splat
 
     def _load(self, value: Value) -> Expr:
-        return expr_node("load", value.dtype, (flat(axes(value.shape), value.shape),), self._number(value))
+        return expr_node("load", value.dtype, (own_offset(value.shape),), self._number(value))
 
     def _exprs(self, values: Sequence[Value]) -> list[Expr]:
         """The values' expressions, having stored as many as it takes for all to fit one kernel."""
         while True:
             exprs = [self._expr(value) for value in values]
             parts = postorder(exprs)
-            too_large = len(parts) > _LARGEST_INLINE or sum(x.op == "load" for x in parts) > self.limits.loads
+            if len(parts) <= _LARGEST_INLINE and [x.op for x in parts].count("load") <= self.limits.loads:
+                return exprs
             pending = [value for value in values if value in self.inlined and self.inlined[value].args]
-            if not too_large or not pending:
+            if not pending:
                 return exprs
             self._store(max(pending, key=lambda value: len(postorder([self.inlined[value]]))))
 
@@ -201,9 +200,8 @@ class _Fuser:
 
     def _store(self, value: Value) -> None:
         assert value.node
-        position = axes(value.shape)
-        write = Write(flat(position, value.shape), self.inlined.pop(value))
-        self._place(_stage(value.node, "loop", position, (), [value], [write]))
+        write = Write(own_offset(value.shape), self.inlined.pop(value))
+        self._place(_stage(value.node, "loop", axes(value.shape), (), [value], [write]))
 
     def _fold(
         self, node: Node, kind: Kind, over: Sequence[int], combine: tuple[Expr, ...], origin: int

@@ -146,7 +146,8 @@ class Group:
                     raise Refusal("it would split a ragged axis")
                 high, their_axis = self._split(their_axis, common)
                 offered.append((stride * common, high))
-            placement[axis] += their_axis * (stride // my_strides[axis])
+            weight = stride // my_strides[axis]
+            placement[axis] = placement[axis] + their_axis * weight if weight > 1 else their_axis
             if length > common:
                 wanted.append((stride * common, length // common, axis))
         if wanted or offered:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import builtins
 import math
+import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final, Generic, cast
@@ -25,6 +26,7 @@ else:
 
 T = TypeVar("T")
 Type = tuple[DType, Shape]
+_type_of = operator.attrgetter("dtype", "shape")
 
 
 class Value:
@@ -68,7 +70,7 @@ class Node(Generic[OpT]):
     __slots__ = ("inputs", "label", "op", "outputs", "source")
 
     def __init__(
-        self, op: OpT, inputs: Sequence[Value], types: Iterable[Type], source: Source, label: str
+        self, op: OpT, inputs: Iterable[Value], types: Iterable[Type], source: Source, label: str
     ) -> None:
         self.op: Final = op
         self.inputs: Final = tuple(inputs)
@@ -76,9 +78,9 @@ class Node(Generic[OpT]):
         self.source: Final = source
         self.label: Final = label  # the StableHLO op that it came from
 
-    def reading(self, inputs: tuple[Value, ...]) -> Node[OpT]:
+    def reading(self, inputs: Iterable[Value]) -> Node[OpT]:
         """A copy with other inputs."""
-        return Node(self.op, inputs, self.types, self.source, self.label)
+        return Node(self.op, inputs, map(_type_of, self.outputs), self.source, self.label)
 
     @property
     def output(self) -> Value:

@@ -47,6 +47,12 @@ def _flat(coordinates: tuple[Expr, ...], shape: Shape) -> Expr:
     return weighted_sum(zip(coordinates, dense_strides(shape), strict=True))
 
 
+@functools.lru_cache(4096)
+def own_offset(shape: Shape) -> Expr:
+    """That of the element at `axes(shape)`."""
+    return _flat(_axes(shape), shape)
+
+
 def identity(combine: Sequence[Expr], dtype: DType) -> Expr | None:
     """If a combiner is one operation that may take its elements in any order, its identity in `dtype`."""
     operation, own = combine[0].op, combine[0].dtype

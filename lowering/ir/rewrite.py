@@ -92,7 +92,7 @@ def rewrite(
         for old in graph.nodes if only is None else filter(only.__contains__, graph.nodes):
             block.source, block.label = old.source, old.label
             inputs = old.inputs
-            node = old if is_unchanged(inputs) else old.reading(tuple(map(new.get, inputs, inputs)))
+            node = old if is_unchanged(inputs) else old.reading(map(new.get, inputs, inputs))
             if old.op.regions:
                 op = old.op.map_regions(lambda inner: rewrite(inner, rule, new, only))
                 if op is not old.op:
@@ -124,7 +124,7 @@ def map_graphs(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
     def in_regions(node: Node) -> Sequence[Value] | None:
         return emit(node.op.map_regions(change), node.inputs, node.types) if node.op.regions else None
 
-    return change(rewrite(graph, in_regions))
+    return change(rewrite(graph, in_regions) if any(x.op.regions for x in graph.nodes) else graph)
 
 
 class Replacement(NamedTuple):
@@ -171,7 +171,7 @@ def replace(graph: Graph, replacements: Sequence[Replacement]) -> Graph:
                 nodes += added[node]
         nodes = _in_dependency_order(nodes, current)
         for position, old in enumerate(nodes):
-            node = old if is_unchanged(old.inputs) else old.reading(tuple(map(current, old.inputs)))
+            node = old if is_unchanged(old.inputs) else old.reading(map(current, old.inputs))
             if old.op.regions and (op := old.op.map_regions(rebuilt)) is not old.op:
                 node = Node(op, node.inputs, old.types, old.source, old.label)
             if node is not old:

@@ -32,7 +32,7 @@ from xpujax.lowering.loops.carries import (
 )
 from xpujax.lowering.loops.trips import counters
 from xpujax.lowering.passes.cse import cse
-from xpujax.lowering.passes.dce import dce, live_values
+from xpujax.lowering.passes.dce import dce, live
 from xpujax.lowering.thrift import Thrift, is_repeatable
 from xpujax.runtime.ir.expr import postorder
 
@@ -251,7 +251,7 @@ class _Saved:
 
 
 def _without_unread_stacks(graph: Graph, number: int) -> Graph:
-    loop, uses = graph.find(ops.While)[number], live_values(graph)
+    loop, uses = graph.find(ops.While)[number], live(graph)[1]
     unread = {stack.position for stack in stacks_of(loop) if loop.outputs[stack.position] not in uses}
     kept = {
         x: carry

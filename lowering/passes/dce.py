@@ -7,22 +7,23 @@ from xpujax.lowering.ir.rewrite import rewrite
 
 
 def dce(graph: Graph) -> Graph:
-    live: set[Node] = set()
-    _mark(graph, set(), live)
-    return rewrite(graph, lambda _: None, only=live)
+    nodes = live(graph)[0]
+    return graph if len(nodes) == len(graph.walk()) else rewrite(graph, lambda _: None, only=nodes)
 
 
-def live_values(graph: Graph) -> set[Value]:
+def live(graph: Graph) -> tuple[set[Node], set[Value]]:
+    """The nodes that have to run, and the values that they or the results need."""
+    nodes: set[Node] = set()
     needed: set[Value] = set()
-    _mark(graph, needed, set())
-    return needed
+    _mark(graph, needed, nodes)
+    return nodes, needed
 
 
-def _mark(graph: Graph, needed: set[Value], live: set[Node]) -> None:
+def _mark(graph: Graph, needed: set[Value], nodes: set[Node]) -> None:
     needed.update(graph.results)
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs) or node.op.has_effects:
-            live.add(node)
+            nodes.add(node)
             needed.update(node.inputs)
             for region in node.op.regions:
-                _mark(region, needed, live)
+                _mark(region, needed, nodes)

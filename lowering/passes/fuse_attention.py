@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import compress
 
 from xpujax.lowering.attention.bodies import AttentionBody
 from xpujax.lowering.attention.masks import MaskProof, Range, prove_masks
@@ -15,8 +16,8 @@ from xpujax.lowering.emit.attention import unskipped_floor
 from xpujax.lowering.emit.online import largest
 from xpujax.lowering.ir import build, ops
 from xpujax.lowering.ir.graph import Graph, Node, Value
-from xpujax.lowering.ir.rewrite import Replacement, building, emit, replace, replacement
-from xpujax.lowering.passes.dce import dce
+from xpujax.lowering.ir.rewrite import Replacement, building, emit, on, replace, rewrite
+from xpujax.lowering.passes.dce import dce, live
 from xpujax.lowering.passes.place_products import place_products
 from xpujax.lowering.passes.pricing import excerpt, graph_seconds, structure
 from xpujax.runtime.cost.roofline import Totals, roofline_seconds
@@ -50,7 +51,7 @@ def fuse_attention(graph: Graph, chip: Chip, at_any_cost: bool = False) -> Graph
                 choices[key] = _choose(bodies, chip, at_any_cost)
             if (skips := choices[key]) is not None:
                 replacements += [_fused(phase, skips, after) for after, phase in phases.items()]
-    return _without_unread_statistics(dce(replace(graph, replacements)))
+    return _without_unread(replace(graph, replacements))
 
 
 def _find_attention(graph: Graph) -> Iterator[dict[Node, list[AttentionBody]]]:
@@ -72,15 +73,19 @@ def _find_attention(graph: Graph) -> Iterator[dict[Node, list[AttentionBody]]]:
             yield phases
 
 
-def _without_unread_statistics(graph: Graph) -> Graph:
-    uses = graph.count_uses()
+def _without_unread(graph: Graph) -> Graph:
+    """Drops dead code, and the statistics that no later kernel reads."""
+    nodes, values = live(graph)
+    is_read = {id(x.op): [value in values for value in x.outputs] for x in graph.find(ops.Attention)}
 
-    def narrowed(node: Node[ops.Attention]) -> Replacement:
-        writes = {x: write for x, write in zip(node.outputs, node.op.body.writes, strict=True) if uses[x]}
-        op = dataclasses.replace(node.op, body=dataclasses.replace(node.op.body, writes=(*writes.values(),)))
-        return replacement([*writes], lambda: emit(op, node.inputs, [x.type for x in writes]), node)
+    def narrowed(node: Node[ops.Attention]) -> Sequence[Value] | None:
+        if all(kept := is_read[id(node.op)]):
+            return None
+        body = dataclasses.replace(node.op.body, writes=tuple(compress(node.op.body.writes, kept)))
+        made = iter(emit(dataclasses.replace(node.op, body=body), node.inputs, compress(node.types, kept)))
+        return [next(made) if is_kept else old for old, is_kept in zip(node.outputs, kept, strict=True)]
 
-    return dce(replace(graph, list(map(narrowed, graph.find(ops.Attention)))))
+    return rewrite(graph, on(ops.Attention, narrowed), only=nodes)
 
 
 def _covered(bodies: Sequence[AttentionBody]) -> list[Node]:
@@ -91,24 +96,24 @@ def _covered(bodies: Sequence[AttentionBody]) -> list[Node]:
 def _choose(bodies: Sequence[AttentionBody], chip: Chip, at_any_cost: bool) -> bool | None:
     """Whether the fused kernels should skip masked tiles; None if the ops are better left unfused."""
 
-    def priced(fused: Replacement) -> float:
+    @functools.cache
+    def priced(skips: bool) -> float:
+        fused = skipping if skips else plain
         return graph_seconds(excerpt(fused.nodes, fused.new), chip)
 
     plain, skipping = (_fused(bodies, skips, _covered(bodies)[-1]) for skips in (False, True))
-    can_skip, seconds = len(skipping.nodes) > len(bodies), dict[bool, float]()
     checks = sum(isinstance(node.op, ops.Reduce) for node in skipping.nodes)
     # A causal mask saves half at best, and each check takes a launch.
-    worth_checking = 2 * checks * roofline_seconds(Totals(), chip)
-    floor = sum(unskipped_floor(body.fusion, chip) for body in bodies) if can_skip else 0.0
-    if floor > worth_checking and (own := priced(skipping)) < floor:
-        seconds[True] = own
+    worth_skipping = (
+        2 * checks * roofline_seconds(Totals(), chip) if len(skipping.nodes) > len(bodies) else math.inf
+    )
+    floor = sum(unskipped_floor(body.fusion, chip) for body in bodies)
+    if floor > worth_skipping and priced(True) < floor:
+        skips = True  # without writing out the plain kernels
     else:
-        seconds[False] = priced(plain)
-        if can_skip and seconds[False] > worth_checking:
-            seconds[True] = priced(skipping)
-    skips = min(seconds, key=seconds.__getitem__)
-    to_beat = math.inf if at_any_cost else _unfused_seconds(bodies, seconds[skips], chip)
-    return skips if seconds[skips] < to_beat else None
+        skips = priced(False) > worth_skipping and priced(True) < priced(False)
+    to_beat = math.inf if at_any_cost else _unfused_seconds(bodies, priced(skips), chip)
+    return skips if priced(skips) < to_beat else None
 
 
 def _unfused_seconds(bodies: Sequence[AttentionBody], to_beat: float, chip: Chip) -> float:

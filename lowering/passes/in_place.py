@@ -10,6 +10,8 @@ from xpujax.lowering.ir import build, ops
 from xpujax.lowering.ir.graph import Graph, Node, Value, depth_first
 from xpujax.lowering.ir.rewrite import Replacement, emit, map_graphs, replace, replacement, rewrite
 
+_UPDATES = ops.Scatter | ops.While
+
 
 def overwritable(graph: Graph, donated: Collection[int]) -> set[Value]:
     """The donated arguments, and what loops carry."""
@@ -29,7 +31,7 @@ def _bases(node: Node) -> Sequence[Value]:
     if isinstance(node.op, ops.Case):
         updated = {x for arm in node.op.regions for inner in arm.nodes for x in _bases(inner)}
         return [x for x in dict.fromkeys(node.captures) if x in updated]
-    return node.inputs[: len(node.outputs)] if isinstance(node.op, ops.Scatter | ops.While) else ()
+    return node.inputs[: len(node.outputs)] if isinstance(node.op, _UPDATES) else ()
 
 
 def _with_own_fills(graph: Graph) -> Graph:
@@ -37,8 +39,10 @@ def _with_own_fills(graph: Graph) -> Graph:
     uses = graph.count_uses()
 
     def refill(node: Node) -> Sequence[Value] | None:
+        if not isinstance(node.op, _UPDATES):
+            return None
         inputs = list(node.inputs)
-        for position, base in enumerate(() if isinstance(node.op, ops.Case) else _bases(node)):
+        for position, base in enumerate(_bases(node)):
             if base.node and uses[base] > 1 and _is_fill(base):
                 (inputs[position],) = emit(base.node.op, base.node.inputs, [base.type])
         return None if tuple(inputs) == node.inputs else emit(node.op, inputs, node.types)

@@ -43,6 +43,12 @@ def _best_order(graph: Graph, writable: Iterable[Value]) -> tuple[Node, ...]:
     return tuple(best.order) if best.peak < written.peak * (1 - _LEAST_GAIN) else graph.nodes
 
 
+def _reusable(node: Node) -> set[Value]:
+    """The inputs whose storage an output can take."""
+    shared = node.op.may_share if isinstance(node.op, ops.KernelCall) else ()
+    return {base for _, base in ties(node)} | {node.inputs[position] for position, _ in shared}
+
+
 class _Dependencies:
     """What has to come before what, and which values take memory."""
 
@@ -54,6 +60,8 @@ class _Dependencies:
                 self.readers[value].append(node)
         made = [x for node in graph.nodes if not isinstance(node.op, ops.Constant) for x in node.outputs]
         self.sizes = {value: value.nbytes for value in (*writable, *made)}
+        self.taken = {node: sum([self.sizes.get(x, 0) for x in node.outputs]) for node in graph.nodes}
+        self.reusable = {node: _reusable(node) for node in graph.nodes}
         self.freeable = self.sizes.keys() - graph.results
         self.before = self._predecessors(graph)
         self.after: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
@@ -104,7 +112,7 @@ class _Timeline:
     def on_demand(self, targets: Iterable[Node]) -> _Timeline:
         """Runs each target after whatever it needs, depth first."""
         before = self.dependencies.before
-        for target in targets:
+        for target in (x for x in targets if x not in self.order):
             for node in depth_first(target, lambda each: (x for x in before[each] if x not in self.order)):
                 if node not in self.order:
                     self._run_and_free_memory(node)
@@ -113,10 +121,10 @@ class _Timeline:
     def _run_and_free_memory(self, first: Node) -> None:
         """After `first`, runs each node that is ready and frees at least as much as it takes."""
         self.run(first)
-        suspects = self._affected_by(first)
+        suspects, taken = self._affected_by(first), self.dependencies.taken
         while suspects:
             node = suspects.pop()
-            if node not in self.order and not self.waiting[node] and self._taken(node) <= self._freed(node):
+            if node not in self.order and not self.waiting[node] and taken[node] <= self._freed(node):
                 self.run(node)
                 suspects += self._affected_by(node)
 
@@ -125,9 +133,6 @@ class _Timeline:
         last_reads = (value for value in self.dependencies.reads[node] if self._dies(value))
         readers = [reader for value in last_reads for reader in self.dependencies.readers[value]]
         return (self.dependencies.after[node] + readers)[::-1]
-
-    def _taken(self, node: Node) -> int:
-        return sum(self.dependencies.sizes.get(value, 0) for value in node.outputs)
 
     def _dies(self, value: Value) -> bool:
         return self.unread.get(value) == 1
@@ -138,10 +143,8 @@ class _Timeline:
         )
 
     def run(self, node: Node) -> None:
-        taken = self._taken(node)
-        shared = node.op.may_share if isinstance(node.op, ops.KernelCall) else ()
-        reusable = {base for _, base in ties(node)} | {node.inputs[position] for position, _ in shared}
-        reused = sum(value.nbytes for value in reusable if self._dies(value))
+        taken = self.dependencies.taken[node]
+        reused = sum(value.nbytes for value in self.dependencies.reusable[node] if self._dies(value))
         self.peak = max(self.peak, self.held + max(taken - reused, 0))
         unused = sum(value.nbytes for value in node.outputs if self.unread.get(value) == 0)
         self.held += taken - unused - self._freed(node)

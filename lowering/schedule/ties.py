@@ -11,6 +11,11 @@ def ties(node: Node) -> list[tuple[Value, Value]]:
 
     A branch's output is tied if any arm returns a value from outside, updated or not.
     """
+    if isinstance(node.op, ops.KernelCall):
+        updates = node.op.updates
+        return [
+            (node.outputs[k], node.inputs[j]) for j, k in enumerate(updates, len(node.inputs) - len(updates))
+        ]
     if isinstance(node.op, ops.While | ops.Offload):
         return list(zip(node.outputs, node.inputs, strict=True))
     if isinstance(node.op, ops.Case):
@@ -20,9 +25,7 @@ def ties(node: Node) -> list[tuple[Value, Value]]:
                 if base in arm.captures and output not in outputs.values():
                     outputs.setdefault(base, output)
         return [(output, base) for base, output in outputs.items()]
-    updates = node.op.updates if isinstance(node.op, ops.KernelCall) else ()
-    bases = node.inputs[len(node.inputs) - len(updates) :]
-    return [(node.outputs[k], base) for k, base in zip(updates, bases, strict=True)]
+    return []
 
 
 def _origins(graph: Graph) -> list[Value]:

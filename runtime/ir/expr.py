@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
 import threading
 import weakref
 import zlib
@@ -198,7 +199,7 @@ def node(op: str, dtype: DType, args: tuple[Expr, ...] = (), attr: Attribute = N
         expr = Expr()
         expr.op, expr.dtype, expr.args, expr.attr, expr.origin = key
         expr.is_const = op == "const"
-        expr.lo, expr.hi = _bounds(expr)
+        expr.lo, expr.hi = _bounds(expr) if dtype is INDEX or expr.is_const else dtype.limits
         name = attr.name if isinstance(attr, Symbol) else attr
         label = _name_hash(name) if isinstance(name, str) else name or 0
         expr.order = hash((_name_hash(op), dtype.bits, label, *[arg.order for arg in args]))
@@ -207,11 +208,10 @@ def node(op: str, dtype: DType, args: tuple[Expr, ...] = (), attr: Attribute = N
 
 
 def _bounds(expr: Expr) -> tuple[int, int]:
+    """Of a constant or an index."""
     op, args, attr = expr.op, expr.args, expr.attr
     if op == "const":
         return expr.raw, expr.raw
-    if expr.dtype is not INDEX:
-        return expr.dtype.limits
     if isinstance(attr, Affine):
         lo = hi = attr.constant
         for arg, coefficient in zip(args, attr.coefficients, strict=True):
@@ -243,9 +243,10 @@ def const(value: Any, dtype: DType = INDEX) -> Expr:
     if dtype is INDEX:
         return node("const", dtype, attr=int(value))
     if dtype.is_float:
-        with np.errstate(over="ignore"):
-            bits = np.asarray(value).astype(dtype.numpy).view(f"u{dtype.itemsize}").item()
-        return node("const", dtype, attr=bits)
+        if (number := np.asarray(value)).dtype != dtype.numpy:
+            with np.errstate(over="ignore"):
+                number = number.astype(dtype.numpy)
+        return node("const", dtype, attr=int.from_bytes(number.tobytes(), sys.byteorder))
     if dtype.kind == "complex":
         part = F32 if dtype.bits == 64 else F64
         return node("complex", dtype, (const(np.real(value), part), const(np.imag(value), part)))

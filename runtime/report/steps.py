@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -119,12 +120,19 @@ def _place(program: Program, step: Action, name: str, source: Source, op: str) -
     return {
         "name": name,
         "program": program.name,
-        "source": source.line,
-        "library_source": str(source.library_frame or ""),
-        "scope": scope_of(source, program.name),
-        "phase": source.phase.value,
         "op": op,
         "step": step,
+        **_origin(source, program.name),
+    }
+
+
+@functools.lru_cache(1024)  # layers repeat their call stacks
+def _origin(source: Source, program: str) -> Mapping[str, str]:
+    return {
+        "source": source.line,
+        "library_source": str(source.library_frame or ""),
+        "scope": scope_of(source, program),
+        "phase": source.phase.value,
     }
 
 
