@@ -43,8 +43,9 @@ class DefUse:
         self.stored: set[Value] = set()  # by attention kernels, so that no other looks behind them
         self.readers: dict[Value, list[Node]] = collections.defaultdict(list)
         for node in graph.nodes:
-            for value in dict.fromkeys(node.reads):
-                self.readers[value].append(node)
+            for value in node.reads:
+                if not (readers := self.readers[value]) or readers[-1] is not node:
+                    readers.append(node)
 
     def maker(self, value: Value) -> Node | None:
         """None for a value from outside the graph."""
@@ -131,7 +132,7 @@ def softmax_axes(node: Node) -> Sequence[int]:
 def find_scores(uses: DefUse) -> Iterator[Scores]:
     seen: set[Value] = set()
     for node in uses.positions:
-        if softmax_axes(node) and node.inputs[0] not in seen:
+        if node.inputs and node.inputs[0] not in seen and softmax_axes(node):
             try:
                 scores = Scores(node, uses)
             except NotAttention:

@@ -246,4 +246,4 @@ class TileAmounts:
 
 
 def _volume(sides: Iterable[Side], sizes: Sizes) -> Amount:
-    return math.prod(length_of(side, sizes) for side in sides)
+    return math.prod([length_of(side, sizes) for side in sides])

@@ -62,10 +62,12 @@ def _fusion(fusion: ops.Fusion, inputs: Sequence[Value], node: Node, chip: Chip)
     params = kernel_params(operands, node.outputs)
     kernel, reason, may_share = _emit(fusion, params, chip)
     check_capacity(kernel, chip, node.label, fusion.sources)
-    call = ops.KernelCall(kernel, fusion.sources, notes=(*fusion.notes, ("tiling", reason)))
+    call = functools.partial(
+        ops.KernelCall, kernel, fusion.sources, notes=(*fusion.notes, ("tiling", reason))
+    )
     if not _is_product(fusion) or (adding := summed_parts(fusion, params, chip)) is None:
-        return emit(dataclasses.replace(call, updates=updates, may_share=may_share), inputs, node.types)
-    totals = emit(call, operands, [(kernel.params[-1].dtype, (kernel.params[-1].size,))])
+        return emit(call(updates, may_share), inputs, node.types)
+    totals = emit(call(), operands, [(kernel.params[-1].dtype, (kernel.params[-1].size,))])
     adding = dataclasses.replace(adding, sources=fusion.sources)
     return _fusion(adding, (*operands, *totals, *bases), node, chip)
 

@@ -54,7 +54,7 @@ def fuse(graph: Graph, chip: Chip) -> Graph:
 class _Fuser:
     def __init__(self, graph: Graph, limits: Limits, replaced: dict[Value, Value]) -> None:
         self.graph, self.limits, self.replaced = graph, limits, replaced
-        self.uses = collections.Counter(value for node in graph.nodes for value in set(node.inputs))
+        self.uses = collections.Counter([value for node in graph.nodes for value in set(node.inputs)])
         self.needed = {
             *graph.results,
             *(value for n in graph.nodes if not isinstance(n.op, ops.Regular) for value in n.reads),
@@ -64,8 +64,9 @@ class _Fuser:
         self.in_memory |= {behind_views(x) for node in dots for x in node.inputs[2:]}
         self.reads_by_products: collections.Counter[Value] = collections.Counter()
         for node in dots:  # a factor is read once for each tile of the other one
+            terms_summed = math.prod(dot_shape(node))
             for x in node.inputs[:2]:
-                other_side = math.prod(dot_shape(node)) // x.size
+                other_side = terms_summed // x.size
                 self.reads_by_products[behind_views(x)] += -(-other_side // limits.tile_edge)
         self.inlined: dict[Value, Expr] = {}  # over the value's own axes
         self.numbers: dict[Value, int] = {}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 from xpujax.lowering.ir.axes import divided_axis, split_axis, volume
@@ -26,7 +25,7 @@ def dot_shape(node: Node) -> Shape:
     extents = dict(enumerate(node.output.shape))
     for side, operand in zip((dot.left, dot.right, dot.groups), node.inputs, strict=False):
         extents.update(zip(side, operand.shape, strict=True))
-    return tuple(extents[a] for a in sorted(extents))
+    return tuple(map(extents.__getitem__, sorted(extents)))
 
 
 def most_addresses(chip: Chip) -> int:
@@ -49,7 +48,7 @@ def arithmetic_in(expr: Expr) -> list[Expr]:
     return [part for part in parts if part.args and part.op != "load" and part.dtype is not INDEX]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Stage:
     """Until `finish` renumbers them, a `load` indexes the fuser's values, and a `folded` names an origin."""
 
@@ -62,19 +61,12 @@ class Stage:
     fold: Fold | None = None
     bases: tuple[Value, ...] = ()  # what partly written outputs start as
 
-    @cached_property
-    def roots(self) -> list[Expr]:
-        return roots_of([self.fold] if self.fold else [], self.writes)
+    def __post_init__(self) -> None:
+        self.roots = roots_of([self.fold] if self.fold else [], self.writes)
+        self.exprs = postorder(self.roots)
+        self.loads = [expr for expr in self.exprs if expr.op == "load"]
 
-    @cached_property
-    def exprs(self) -> list[Expr]:
-        return postorder(self.roots)
-
-    @cached_property
-    def loads(self) -> list[Expr]:
-        return [expr for expr in self.exprs if expr.op == "load"]
-
-    @cached_property
+    @property
     def makes_its_rows(self) -> bool:
         """Whether it reduces values that it computes and does not load, as a sum of a one-hot does.
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Final, Generic, cast
+from typing import TYPE_CHECKING, Any, Final, Generic
 
 from xpujax.lowering.ir.ops import Op
 from xpujax.runtime.ir.dtypes import DType, Shape, chip_bytes, type_text
@@ -134,9 +134,18 @@ class Graph:
         """This graph, and all that are inside it."""
         return [self, *[region for node in self.walk() for region in node.op.regions]]
 
+    @cached_property
+    def _kinds(self) -> set[type]:
+        return {type(node.op) for node in self.walk()}
+
+    def has(self, kind: type) -> bool:
+        """Whether an op of that kind is here or in a region."""
+        return any(issubclass(each, kind) for each in self._kinds)
+
     def find(self, kind: type[OpT]) -> list[Node[OpT]]:
         """The nodes with an op of that kind, those in regions included."""
-        return cast("list[Node[OpT]]", [node for node in self.walk() if isinstance(node.op, kind)])
+        nodes: Iterable[Node[Any]] = self.walk() if self.has(kind) else ()
+        return [node for node in nodes if isinstance(node.op, kind)]
 
     def count_uses(self) -> Counter[Value]:
         """How often each value is an input or a result, here or in a region."""

@@ -112,6 +112,11 @@ def rewrite(
     return _with_body(graph, block.nodes, map(new.get, graph.results, graph.results))
 
 
+def rewrite_each(graph: Graph, kind: type[OpT], rule: Callable[[Node[OpT]], Sequence[Value] | None]) -> Graph:
+    """Rewrites the nodes with an op of that kind. Many a graph has none, and is not walked again."""
+    return rewrite(graph, on(kind, rule)) if graph.has(kind) else graph
+
+
 def _with_body(graph: Graph, nodes: Iterable[Node], results: Iterable[Value]) -> Graph:
     """The same graph if nothing has changed, so that what holds it need not be copied either."""
     body = tuple(nodes), tuple(results)

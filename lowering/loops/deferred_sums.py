@@ -13,7 +13,7 @@ from typing import NamedTuple
 from xpujax.lowering.ir import build, ops
 from xpujax.lowering.ir.graph import Graph, Node, Value
 from xpujax.lowering.ir.patterns import Elementwise, Operand
-from xpujax.lowering.ir.rewrite import building, current_block, emit, on, rewrite
+from xpujax.lowering.ir.rewrite import building, current_block, emit, rewrite_each
 from xpujax.lowering.loops.carries import Carry, Loop, carries_of, emit_loop
 from xpujax.lowering.passes.dce import dce
 from xpujax.runtime.ir.dtypes import BF16, DType
@@ -31,7 +31,7 @@ class _Term(NamedTuple):
 
 
 def defer_sums(graph: Graph) -> Graph:
-    return rewrite(graph, on(ops.While, _deferred)) if graph.find(ops.Collective) else graph
+    return rewrite_each(graph, ops.While, _deferred) if graph.find(ops.Collective) else graph
 
 
 def _deferred(loop: Loop) -> Sequence[Value] | None:

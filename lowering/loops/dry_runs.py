@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from xpujax.lowering.ir import build, ops
 from xpujax.lowering.ir.graph import Graph, Node, Value, depth_first
-from xpujax.lowering.ir.rewrite import building, emit, on, rewrite
+from xpujax.lowering.ir.rewrite import building, emit, rewrite, rewrite_each
 from xpujax.lowering.passes.cse import cse
 from xpujax.lowering.passes.fold import fold
 from xpujax.lowering.passes.to_kernels import TO_KERNELS
@@ -42,7 +42,7 @@ def note_dry_runs(graph: Graph, closures: Mapping[int, Callable[[], Array]], chi
         kernel = dataclasses.replace(node.op.kernel, dry_run=functools.partial(runs.of, node.op))
         return emit(dataclasses.replace(node.op, kernel=kernel), node.inputs, node.types)
 
-    return rewrite(graph, on(ops.KernelCall, noted)) if calls else graph
+    return rewrite_each(graph, ops.KernelCall, noted) if calls else graph
 
 
 def _is_choice(value: Value) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from xpujax.lowering.ir import ops
 from xpujax.lowering.ir.elements import is_elementwise
 from xpujax.lowering.ir.graph import Graph, Node, Value, depth_first
-from xpujax.lowering.ir.rewrite import building, current_block, emit, on, rewrite, splice
+from xpujax.lowering.ir.rewrite import building, current_block, emit, rewrite, rewrite_each, splice
 from xpujax.lowering.loops.carries import Loop, carries_of, emit_loop
 from xpujax.runtime.ir.expr import is_costly, postorder
 
@@ -20,7 +20,7 @@ _MOVABLE = ops.Regular | ops.Sort | ops.TopK | ops.Collective | ops.Constant | o
 
 def hoist_invariants(graph: Graph) -> Graph:
     """Runs once, before the loop, what every trip would do alike. Its results stay in memory meanwhile."""
-    return rewrite(graph, on(ops.While, _hoisted))
+    return rewrite_each(graph, ops.While, _hoisted)
 
 
 def _hoisted(loop: Loop) -> Sequence[Value] | None:

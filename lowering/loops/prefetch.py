@@ -12,7 +12,7 @@ from xpujax.lowering.fusion.stages import dot_shape
 from xpujax.lowering.ir import ops
 from xpujax.lowering.ir.collectives import is_lone_gather
 from xpujax.lowering.ir.graph import Graph, Node, Value, depth_first
-from xpujax.lowering.ir.rewrite import building, on, rewrite, splice
+from xpujax.lowering.ir.rewrite import building, rewrite, rewrite_each, splice
 from xpujax.lowering.loops.carries import Carry, Loop, carries_of, emit_loop
 from xpujax.lowering.loops.trips import counters
 from xpujax.lowering.passes.dce import dce
@@ -26,7 +26,7 @@ _WORTHWHILE = 1.02
 def prefetch_gathers(graph: Graph, chip: Chip) -> Graph:
     if not graph.find(ops.Collective):
         return graph
-    return rewrite(graph, on(ops.While, lambda loop: _pipelined(loop, chip)))
+    return rewrite_each(graph, ops.While, lambda loop: _pipelined(loop, chip))
 
 
 def _pipelined(loop: Loop, chip: Chip) -> Sequence[Value] | None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from xpujax.lowering.ir import build, ops
 from xpujax.lowering.ir.graph import Graph, Node, Value
 from xpujax.lowering.ir.patterns import Const, Elementwise, Operand
-from xpujax.lowering.ir.rewrite import emit, on, rewrite
+from xpujax.lowering.ir.rewrite import emit, rewrite, rewrite_each
 from xpujax.runtime.ir.expr import Expr, counter
 
 _COUNTER, _CONSTANT = Operand(lambda x: x.dtype.is_integer), Const()
@@ -18,7 +18,7 @@ _STEP = Elementwise(("add", "sub"), _COUNTER, _CONSTANT)
 
 def drop_invariants(graph: Graph) -> Graph:
     """A value that the body passes on unchanged is read from outside instead of being carried."""
-    return rewrite(graph, _drop_invariants)
+    return rewrite(graph, _drop_invariants) if graph.has(ops.While) or graph.has(ops.Hlo) else graph
 
 
 def _drop_invariants(node: Node) -> Sequence[Value] | None:
@@ -45,7 +45,7 @@ def _drop_invariants(node: Node) -> Sequence[Value] | None:
 
 def count_trips(graph: Graph) -> Graph:
     """Finds the loops that step an integer from one constant to another."""
-    return rewrite(rewrite(graph, on(ops.While, _count_trips)), on(ops.While, _with_one_counter))
+    return rewrite_each(rewrite_each(graph, ops.While, _count_trips), ops.While, _with_one_counter)
 
 
 def _with_one_counter(loop: Node[ops.While]) -> Sequence[Value] | None:

@@ -36,7 +36,7 @@ def _with_immediates(
 def _fold(node: Node) -> Sequence[Value] | None:
     op, inputs = node.op, node.inputs
     match op:
-        case ops.Map():
+        case ops.Map() if inputs:
             exprs, inputs_left = _with_immediates([op.expr], inputs) or ((op.expr,), list(inputs))
             if exprs[0].op == "arg":
                 return [inputs_left[exprs[0].position]]

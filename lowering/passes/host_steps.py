@@ -10,7 +10,7 @@ from xpujax.lowering import host
 from xpujax.lowering.expand.registry import RULES, How
 from xpujax.lowering.ir import ops
 from xpujax.lowering.ir.graph import Graph, Node, Value
-from xpujax.lowering.ir.rewrite import emit, on, rewrite
+from xpujax.lowering.ir.rewrite import emit, rewrite_each
 from xpujax.runtime.errors import CompileError
 from xpujax.runtime.ir.dtypes import TOKEN
 from xpujax.runtime.ir.source import UNKNOWN, Source
@@ -87,7 +87,7 @@ def black_list(graph: Graph, listed: frozenset[str]) -> Graph:
             ops.HostCall(node.label, function, fallback=True, reason=_LISTED), node.inputs, node.types
         )
 
-    return rewrite(graph, on(ops.Hlo, send))
+    return rewrite_each(graph, ops.Hlo, send)
 
 
 def _steps(graph: Graph) -> Iterator[Node]:

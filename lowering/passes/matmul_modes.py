@@ -9,7 +9,7 @@ from xpujax.lowering.expand.custom_calls import TARGET
 from xpujax.lowering.ir import build
 from xpujax.lowering.ir.graph import Graph, Node, Value
 from xpujax.lowering.ir.ops import Hlo
-from xpujax.lowering.ir.rewrite import emit, on, rewrite
+from xpujax.lowering.ir.rewrite import emit, rewrite_each
 from xpujax.runtime.ir.dtypes import F32, F64, I16
 from xpujax.runtime.ir.expr import Expr, apply, arg, clamp, maximum, select
 from xpujax.runtime.options import Options
@@ -30,7 +30,7 @@ def matmul_modes(graph: Graph, options: Options) -> Graph:
             return emit(dataclasses.replace(op, attrs={**op.attrs, "mode": mode}), node.inputs, node.types)
         return [_in_int16(node)] if _is_affected(node) else None
 
-    return rewrite(graph, on(Hlo, lower_precision))
+    return rewrite_each(graph, Hlo, lower_precision)
 
 
 def _is_affected(node: Node[Hlo]) -> bool:

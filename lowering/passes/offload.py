@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from xpujax.lowering.ir import ops
 from xpujax.lowering.ir.graph import Graph, Node, Value
-from xpujax.lowering.ir.rewrite import emit, on, rewrite
+from xpujax.lowering.ir.rewrite import emit, rewrite_each
 
 
 def offload(graph: Graph, on_host: Collection[int]) -> Graph:
@@ -15,8 +15,8 @@ def offload(graph: Graph, on_host: Collection[int]) -> Graph:
     if not moves:
         return graph
     if ops.TO_HOST not in moves and not on_host:  # there is nothing to fetch
-        return rewrite(graph, on(ops.Offload, lambda node: node.inputs))
-    return rewrite(graph, on(ops.Scatter, _stack_on_host))
+        return rewrite_each(graph, ops.Offload, lambda node: node.inputs)
+    return rewrite_each(graph, ops.Scatter, _stack_on_host)
 
 
 def _stack_on_host(node: Node[ops.Scatter]) -> Sequence[Value] | None:

@@ -17,7 +17,7 @@ from xpujax.lowering.ir.elements import Elements, Place, axes_in, behind_views_a
 from xpujax.lowering.ir.graph import Graph, Node, Value
 from xpujax.lowering.ir.patterns import Const, Elementwise, Operand
 from xpujax.lowering.ir.positions import as_position
-from xpujax.lowering.ir.rewrite import emit, on, rewrite
+from xpujax.lowering.ir.rewrite import emit, rewrite_each
 from xpujax.lowering.ir.typical import typical_element
 from xpujax.runtime.ir.dtypes import I64
 from xpujax.runtime.ir.expr import Expr, arg, clamp, const, counter, maximum, minimum, select
@@ -45,7 +45,7 @@ class _RaggedGroups(NamedTuple):
 
 
 def ragged_products(graph: Graph) -> Graph:
-    return rewrite(graph, on(ops.Dot, lambda product: _without_copies(product) or _with_one_group(product)))
+    return rewrite_each(graph, ops.Dot, lambda product: _without_copies(product) or _with_one_group(product))
 
 
 def _with_one_group(product: Node[ops.Dot]) -> Sequence[Value] | None:

@@ -183,8 +183,9 @@ class _Bufferizer:
 
     def _tie(self, node: Node) -> None:
         """Each tied output takes over the storage of its base if that dies here, or starts as a copy."""
-        reads = collections.Counter(node.reads)
-        for output, base in ties(node):
+        tied = ties(node)
+        reads = collections.Counter(node.reads) if tied else {}
+        for output, base in tied:
             if self._dies_here(base) and reads[base] == 1:
                 self._assign(output, self.storages[base])
             else:

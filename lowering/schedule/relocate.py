@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from xpujax.lowering.ir.labels import pass_on
-from xpujax.runtime.ir.program import Program, Steps, Storage, Tensor, map_children, map_tensors
+from xpujax.runtime.ir.program import Program, Steps, Storage, Tensor, map_children, map_tensors, touched
 
 
 def relocated(program: Program, storages: Mapping[Storage, Storage]) -> Program:
@@ -18,7 +18,11 @@ def relocated(program: Program, storages: Mapping[Storage, Storage]) -> Program:
         return moved
 
     def block(steps: Steps) -> Steps:
-        return tuple(map_children(map_tensors(step, move), block) for step in steps)
+        moved = (
+            x if storages.keys().isdisjoint([t.storage for t in touched(x)]) else map_tensors(x, move)
+            for x in steps
+        )
+        return tuple(map_children(step, block) for step in moved)
 
     arguments, results = (tuple(map(move, tensors)) for tensors in (program.arguments, program.results))
     return dataclasses.replace(program, arguments=arguments, results=results, steps=block(program.steps))

@@ -25,7 +25,9 @@ class Rates:
         # A matrix unit's vector rate and local bandwidth are stated in whole clusters.
         width = chip.cores * chip.matrix_vector_speed if on_matrix else 1
         sustained = chip.main.bandwidth * chip.main_efficiency
-        hits = np.minimum(chip.cache.capacity / np.maximum(working_set, 1), 1) ** 2  # a miss also evicts
+        hits = 0.0
+        if chip.cache.capacity:
+            hits = np.minimum(chip.cache.capacity / np.maximum(working_set, 1), 1) ** 2  # a miss also evicts
         self.launch = chip.launch_seconds + on_matrix * chip.matrix_startup_seconds
         self.latency = chip.dma_latency_seconds  # of a transfer or a barrier
         self.scalar_cycle = 1 / chip.clock_hz

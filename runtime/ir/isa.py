@@ -151,7 +151,7 @@ class _Instruction:
         indices = [x.tile.index for x in self.operands if x.tile.index]
         return tuple([x.tile for x in self.operands if x.read_if is not FALSE] + indices)
 
-    @property
+    @cached_property
     def tiles(self) -> tuple[Tile, ...]:
         return self.reads + self.writes
 
@@ -613,8 +613,13 @@ class Kernel:
         """How many tiles its products are added up in."""
         return len({step.total.buffer.storage for step in walk(self.body) if isinstance(step, Mma)})
 
+    @cached_property
+    def _footprints(self) -> Mapping[Space, int]:
+        own = [x for x in self.buffers if not x.reuses]
+        return {space: sum(x.nbytes * x.copies for x in own if x.space is space) for space in Space}
+
     def footprint(self, space: Space) -> int:
-        return sum(x.nbytes * x.copies for x in self.buffers if x.space is space and not x.reuses)
+        return self._footprints[space]
 
 
 def cluster_id(clusters: int) -> Expr:
@@ -641,8 +646,8 @@ def map_blocks(step: Instruction, change: Callable[[Block], Sequence[Instruction
 def walk(block: Sequence[Instruction]) -> Iterator[Instruction]:
     for step in block:
         yield step
-        for inner in step.blocks:
-            yield from walk(inner)
+        for name in step.bodies:
+            yield from walk(getattr(step, name))
 
 
 def registers(block: Sequence[Instruction]) -> set[Expr]:

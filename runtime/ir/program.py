@@ -255,14 +255,14 @@ class Program:
 
 def children(step: Step) -> tuple[Steps, ...]:
     match step:
+        case Launch() | HostStep() | Start() | Wait():
+            return ()
         case Repeat():
             return (step.body,)
         case Loop():
             return step.test, step.body
         case Branch():
             return step.arms
-        case Launch() | HostStep() | Start() | Wait():
-            return ()
     raise unknown(step)
 
 

@@ -38,17 +38,14 @@ def _remembered(roots: tuple[Expr, ...], pairs: tuple[tuple[Expr, Expr], ...]) -
 def _substituted(
     roots: Sequence[Expr], replacements: Mapping[Expr, Expr], origin: int | None
 ) -> tuple[Expr, ...]:
-    done: dict[Expr, Expr] = {}
+    done = dict(replacements)
     for expr in postorder(roots, replacements):
-        if expr in replacements:
-            done[expr] = replacements[expr]
-        elif not expr.args:
-            done[expr] = expr
-        elif origin is None:
-            done[expr] = with_args(expr, tuple([done[x] for x in expr.args]))
-        else:
-            done[expr] = remake(expr.op, expr.dtype, tuple([done[x] for x in expr.args]), expr.attr, origin)
-    return tuple([done[root] for root in roots])
+        if expr.args and expr not in replacements:
+            args = tuple(map(done.get, expr.args, expr.args))
+            if origin is not None or args != expr.args:
+                stamp = expr.origin if origin is None else origin
+                done[expr] = remake(expr.op, expr.dtype, args, expr.attr, stamp)
+    return tuple(map(done.get, roots, roots))
 
 
 def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
@@ -64,7 +61,9 @@ def find(roots: Iterable[Expr], op: str, outermost: bool = False) -> list[Expr]:
     """With `outermost`, not those that are only inside others of their kind."""
     roots = tuple(roots)
     found = [expr for expr in postorder(roots) if expr.op == op]
-    return [expr for expr in postorder(roots, set(found)) if expr.op == op] if outermost else found
+    if outermost and len(found) > 1:
+        return [expr for expr in postorder(roots, set(found)) if expr.op == op]
+    return found
 
 
 def known_factor(index: Expr) -> int:
