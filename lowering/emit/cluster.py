@@ -28,7 +28,7 @@ from xpujax.lowering.emit.tiles import footprint
 from xpujax.lowering.ir import ops
 from xpujax.runtime.cost.roofline import Totals, roofline_seconds
 from xpujax.runtime.ir import isa
-from xpujax.runtime.ir.dtypes import chip_bytes
+from xpujax.runtime.ir.dtypes import Array, chip_bytes
 from xpujax.runtime.ir.expr import Expr
 from xpujax.runtime.ir.isa import Buffer
 from xpujax.runtime.ir.walk import find
@@ -215,29 +215,38 @@ class _Planner:
     def _best_tiles(self, vector: int | None, halos: Mapping[Expr, Halo]) -> Iterator[_Choice]:
         """The best without copies in shared memory, and with them."""
         # Rows that one core can hold are never better streamed, and a streamed pass repeats all before it.
-        samples = [self._sample(vector, halos, whole_rows) for whole_rows in (self.holds_rows, True)]
-        sizes = candidates(self.spans, self._order(vector), samples, self.chip)
+        streamed, whole = (self._sample(vector, halos, whole_rows) for whole_rows in (self.holds_rows, True))
+        sizes = candidates(self.spans, self._order(vector), [streamed, whole], self.chip)
         if not sizes or not len(sizes[0]):
             return
-        cut = split_axis(self.fusion)
-        tiles = {a: np.ceil(self.extents[a] / sizes[a]) for a in self.inner}
-        groups = group_sizes(self.fusion, self.chip)
-        group_size = np.array(groups)[:, None] * np.ones(len(sizes[0]))
-        if cut is not None:
-            group_size = np.ceil(tiles[cut] / np.ceil(tiles[cut] / group_size))
-        is_whole = np.prod(list(tiles.values()), axis=0) == group_size
+        sizes, group_size = self._with_groups(sizes)
+        is_whole = np.prod([np.ceil(self.extents[a] / sizes[a]) for a in self.inner], axis=0) == group_size
+        parts = [(whole, is_whole)] + [(streamed, ~is_whole)] * (not self.holds_rows)
         for in_shared in ((), self.reused_inputs) if self.reused_inputs else ((),):
-            price = samples[0].price(sizes, group_size, in_shared)
-            if self.holds_rows:
-                price = price._replace(score=np.where(is_whole, price.score, np.inf))
-            elif self.fusion.folds:
-                price = TilePrice(*np.where(is_whole, samples[1].price(sizes, group_size, in_shared), price))
-            at = np.unravel_index(np.argmin(price.score), group_size.shape)
-            tile = {a: int(each[at[1]]) for a, each in sizes.items()}
-            tiling = ClusterTiling(
-                tile, self.levels.count > 1 and bool(is_whole[at]), halos, in_shared, int(group_size[at])
+            prices = np.full((len(TilePrice._fields), len(group_size)), np.inf)
+            for sample, rows in parts:
+                if rows.any():
+                    own = {a: each[rows] for a, each in sizes.items()}
+                    prices[:, rows] = sample.price(own, group_size[rows], in_shared)
+            at = np.argmin(TilePrice(*prices).score)
+            tile, resident = (
+                {a: int(x[at]) for a, x in sizes.items()},
+                self.levels.count > 1 and bool(is_whole[at]),
             )
-            yield _Choice(tiling, TilePrice(*(each[at] for each in price)))
+            yield _Choice(
+                ClusterTiling(tile, resident, halos, in_shared, int(group_size[at])),
+                TilePrice(*prices[:, at]),
+            )
+
+    def _with_groups(self, sizes: Mapping[int, Array]) -> tuple[dict[int, Array], Array]:
+        """Each tile, once for each number of cores that could share its row and all have work."""
+        group_size = np.array(group_sizes(self.fusion, self.chip))[:, None] * np.ones(len(sizes[0]))
+        if (cut := split_axis(self.fusion)) is not None:
+            tiles = np.ceil(self.extents[cut] / sizes[cut])
+            group_size = np.ceil(tiles / np.ceil(tiles / group_size))
+        is_new = np.diff(group_size, axis=0, prepend=0) != 0
+        tile = np.nonzero(is_new)[1]
+        return {a: each[tile] for a, each in sizes.items()}, group_size[is_new]
 
 
 _planner = functools.lru_cache(1024)(_Planner)

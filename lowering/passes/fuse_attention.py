@@ -120,12 +120,12 @@ def _unfused_seconds(bodies: Sequence[AttentionBody], to_beat: float, chip: Chip
     """If storing the scores already takes longer than `to_beat`, it gives that without emitting the ops."""
     nbytes, results = bodies[0].scores.nbytes, [x for body in bodies for x in body.outputs]
     in_l3 = nbytes <= chip.l3.capacity // 2
+    weight = 1 if in_l3 else _WORTH_THE_MEMORY
     # Each is written and read, before the softmax and after it.
-    least = float(roofline_seconds(Totals(global_bytes=0 if in_l3 else 4 * nbytes), chip))
+    least = weight * float(roofline_seconds(Totals(global_bytes=0 if in_l3 else 4 * nbytes), chip))
     if least > to_beat:
         return least
-    seconds = graph_seconds(place_products(excerpt(_covered(bodies), results), chip), chip)
-    return seconds if in_l3 else seconds * _WORTH_THE_MEMORY
+    return weight * graph_seconds(place_products(excerpt(_covered(bodies), results), chip), chip)
 
 
 def _bodies(scores: Scores, phase: Sequence[Consumer]) -> list[AttentionBody]:
