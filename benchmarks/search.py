@@ -3,8 +3,11 @@
 python -m benchmarks.search
 """
 
+import concurrent.futures
 import functools
 import itertools
+import multiprocessing
+import statistics
 import sys
 import time
 import types
@@ -14,10 +17,11 @@ import jax
 
 import xpujax
 from benchmarks.skip_run import planning
+from benchmarks.timing import summary
 from examples import plan_70b
 from xpujax.runtime.options import current_options
 
-TARGET = 3
+TARGET, ROUNDS = 3, 7
 CHOICES = {
     "mesh": xpujax.meshes(64, "data", "tensor")[:4],
     "remat": list(plan_70b.REMAT),
@@ -45,16 +49,25 @@ def searching() -> tuple[float, float, int]:
     return middle - start, time.perf_counter() - middle, sum(plan.seconds is not None for plan in found)
 
 
-def main() -> None:
-    def within_target(what: str, theirs: float, ours: float) -> bool:
-        print(f"{what}: {ours:.1f} s / {theirs:.1f} s = {ours / theirs:.2f}x (target {TARGET})", flush=True)
-        return ours <= TARGET * theirs
+def unrolled() -> list[tuple[float, float]]:
+    """The lowering's seconds and the estimate's. Each round has a new process, so that none finds a cache."""
+    fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
+    with concurrent.futures.ProcessPoolExecutor(1, **fresh) as pool:
+        return [pool.submit(planning).result() for _ in range(ROUNDS)]
 
-    print(f"JAX {jax.__version__}, {current_options().threads} cores")
-    is_met = within_target("the unrolled 8B step's estimate", *planning())
+
+def main() -> None:
+    print(f"JAX {jax.__version__}, {current_options().threads} cores; the target is {TARGET}x")
+    rounds = unrolled()
+    ratios, (theirs, ours) = [y / x for x, y in rounds], map(statistics.median, zip(*rounds, strict=True))
+    print(
+        f"the unrolled 8B step's estimate: about {ours:.1f} s / {theirs:.1f} s; {summary(ratios)}", flush=True
+    )
     theirs, ours, count = searching()
-    is_met &= within_target(f"a search of {count} plans for 70B on 64 chips", theirs, ours)
-    sys.exit(not is_met)
+    print(
+        f"a search of {count} plans for 70B on 64 chips: {ours:.1f} s / {theirs:.1f} s = {ours / theirs:.2f}x"
+    )
+    sys.exit(max(statistics.median(ratios), ours / theirs) > TARGET)
 
 
 if __name__ == "__main__":

@@ -144,6 +144,13 @@ def test_what_data_decides_is_assumed_and_said(step, transfers, text):
     assert [text in said for _, said in counts.assumptions] == [True]
 
 
+def test_nothing_is_assumed_of_a_branch_that_never_runs():
+    lengths = Buffer("lengths", Space.LOCAL, INDEX, 1)
+    never = isa.If(CORE * CORE > 100, (isa.Load(n, Tile(lengths)), fetch(n)))
+    body = isa.Assign(n, const(7)), never, fetch(n)
+    assert_counts_match(kernel(*body, buffers=(NEAR, lengths)))
+
+
 def test_a_register_carried_by_a_loop_is_not_taken_for_its_first_value():
     body = isa.For(i, ZERO, const(4), (isa.For(j, ZERO, n, (fetch(),)), isa.Assign(n, n + 1)))
     assert count(kernel(isa.Assign(n, ONE), body), CHIP).assumptions

@@ -10,6 +10,7 @@ import pytest
 
 import xpujax
 from tests.xpujax.planning.models import layers, outer
+from xpujax.planning.driver import _Stretches
 from xpujax.runtime.errors import OptionError
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -35,6 +36,18 @@ def test_the_best_is_the_best_of_everything_in_any_order_of_finishing(seed, in_p
     assert pruned(found)
     in_process.cores, in_process.seed = 5, seed
     assert xpujax.search(layers, choices, work=work).to_json() == found.to_json()
+
+
+@pytest.mark.parametrize(("count", "cores"), [(1, 3), (7, 1), (64, 2), (100, 7)])
+def test_each_core_walks_neighbouring_plans_and_each_plan_is_taken_once(count, cores):
+    stretches, rng = _Stretches(count), random.Random(count)
+    last, taken, jumps = [None] * cores, [], 0
+    while (number := stretches.take(after=last[core := rng.randrange(cores)])) is not None:
+        jumps += last[core] is not None and number != last[core] + 1
+        taken.append(number)
+        last[core] = number
+    assert sorted(taken) == list(range(count))
+    assert jumps <= (cores - 1) * count.bit_length()
 
 
 def test_without_pruning_every_plan_is_estimated():
