@@ -101,19 +101,23 @@ def _choose(bodies: Sequence[AttentionBody], chip: Chip, at_any_cost: bool) -> b
         fused = skipping if skips else plain
         return graph_seconds(excerpt(fused.nodes, fused.new), chip)
 
+    def loses(seconds: float) -> bool:
+        return seconds >= (math.inf if at_any_cost else _unfused_seconds(bodies, seconds, chip))
+
     plain, skipping = (_fused(bodies, skips, _covered(bodies)[-1]) for skips in (False, True))
-    checks = sum(isinstance(node.op, ops.Reduce) for node in skipping.nodes)
-    # A causal mask saves half at best, and each check takes a launch.
-    worth_skipping = (
-        2 * checks * roofline_seconds(Totals(), chip) if len(skipping.nodes) > len(bodies) else math.inf
-    )
+    # Where the floor of the plain kernels decides, they are never written out.
     floor = sum(unskipped_floor(body.fusion, chip) for body in bodies)
-    if floor > worth_skipping and priced(True) < floor:
-        skips = True  # without writing out the plain kernels
-    else:
-        skips = priced(False) > worth_skipping and priced(True) < priced(False)
-    to_beat = math.inf if at_any_cost else _unfused_seconds(bodies, priced(skips), chip)
-    return skips if priced(skips) < to_beat else None
+    if len(skipping.nodes) == len(bodies):  # no mask was proved
+        return None if loses(floor) or loses(priced(False)) else False
+    # A causal mask saves half at best, and each check takes a launch.
+    checks = sum(isinstance(node.op, ops.Reduce) for node in skipping.nodes)
+    worth_checking = 2 * checks * roofline_seconds(Totals(), chip)
+
+    def skipping_beats(seconds: float) -> bool:
+        return seconds > worth_checking and priced(True) < seconds
+
+    skips = skipping_beats(floor) or skipping_beats(priced(False))
+    return None if loses(priced(skips)) else skips
 
 
 def _unfused_seconds(bodies: Sequence[AttentionBody], to_beat: float, chip: Chip) -> float:

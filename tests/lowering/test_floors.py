@@ -43,13 +43,13 @@ def product(rng):
 
 def attention(rng):
     length, window = rng.choice([48, 200, 512, 1024, 3000]), rng.choice([None, (64, 0), (2000, 2000)])
-    is_causal = window is None or rng.random() < 0.5
+    is_causal = rng.random() < 0.5
 
     def attend(*qkv):
         return jax.nn.dot_product_attention(*qkv, is_causal=is_causal, local_window_size=window).sum()
 
     x = shaped(
-        rng.choice([1, 6]), length, 4, rng.choice([16, 128]), dtype=rng.choice(["float32", "bfloat16"])
+        rng.choice([1, 6]), length, 4, rng.choice([16, 128, 2048]), dtype=rng.choice(["float32", "bfloat16"])
     )
     return rng.choice([attend, jax.grad(attend, (0, 1, 2))]), [x] * 3
 
@@ -64,7 +64,7 @@ def attention(rng):
         (product, matrix_sizes._TileSearch, "_least_score"),
         (attention, fuse_attention, "unskipped_floor"),
     ],
-    ids=["split reductions", "parts of a depth", "skipping masked tiles"],
+    ids=["split reductions", "parts of a depth", "attention"],
 )
 def test_the_program_is_the_same_without_a_floor(case, owner, floor, seed, monkeypatch):
     function, shapes = case(random.Random(seed))
