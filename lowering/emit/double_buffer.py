@@ -25,9 +25,12 @@ _TIE = 1e-9  # rounding must not decide between equally quick kernels
 
 
 def fastest(kernels: Iterable[Kernel], chip: Chip) -> tuple[int, Kernel]:
-    """The position of the quickest, and that kernel, double-buffered if it pays. Earlier ones win ties."""
+    """The position of the one that is quickest with second copies, and that kernel, with them if they pay.
+
+    Earlier ones win ties.
+    """
     forms = [list(_forms(kernel, chip)) for kernel in kernels]
-    position = _quickest([each[-1] for each in forms], chip)  # second copies slow no kernel down by much
+    position = _quickest([each[-1] for each in forms], chip)
     return position, forms[position][_quickest(forms[position], chip)]
 
 

@@ -64,7 +64,7 @@ class _TileSearch:
             self._boxes(product.columns, edge, edge, _LONGEST_EDGE),
             self._boxes(product.depth, chip.lanes, edge, _DEEPEST),
         ]
-        *picks, _ = np.ix_(*(range(len(boxes)) for boxes in self.choices), [0])
+        *picks, _ = np.ix_(*(range(len(boxes)) for boxes in self.choices), [0])  # the last is for `parts`
         self.parts = np.ones(1, int)
         self.sizes: dict[int, Amount] = dict.fromkeys(product.groups, 1)
         for boxes, pick in zip(self.choices, picks, strict=True):

@@ -270,7 +270,8 @@ class _Counter:
         outer = self.around, self.conditions
         self.around, self.conditions = (*self.around, step), (*self.conditions, condition)
         self.batch += bool(block)
-        self.block(block if len(boxes) else (), boxes)
+        if len(boxes):  # what never runs takes no time, assumes nothing and holds no buffer's spare copy
+            self.block(block, boxes)
         self.batch += bool(block)
         self.around, self.conditions = outer
 
@@ -364,7 +365,7 @@ class _Counter:
         self.inside(step, step.body, sides[0], condition)
         if_true, self.registers = self.registers, before
         self.inside(step, step.otherwise, sides[1], ~condition if step.otherwise else TRUE)
-        if not all(map(len, sides)):
+        if not all(map(len, sides)):  # only one side is ever taken
             self.registers = if_true if len(sides[0]) else self.registers
             return
         self.registers = {

@@ -108,7 +108,7 @@ def _seconds(kernel: Kernel, chip: Chip, places: Places, probed: Sequence[int] |
 
 
 def _usual_timing(kernel: Kernel, chip: Chip, places: Places) -> _Timed:
-    """That of a launch whose probes, if it has any, have counted nothing."""
+    """That of a launch which no real run has counted."""
     known = _timings.setdefault(kernel, {})
     if (timed := known.get((chip, places))) is None:
         timed = known[chip, places] = _timing(kernel, _counts(kernel, chip, None), chip, places)

@@ -73,7 +73,8 @@ def test_the_program_is_the_same_without_a_floor(case, owner, floor, seed, monke
         for remembered in (split_reductions._fastest, matrix._emitter, tile._emit):
             remembered.cache_clear()
         with xpujax.options(chip=CHIPS[seed % len(CHIPS)]):
-            return xpujax.jit(function).lower(*shapes).as_text()
+            lowered = xpujax.jit(function).lower(*shapes)
+        return lowered.as_text("kernels"), lowered.as_text("program")
 
     with_floor = program()
     monkeypatch.setattr(owner, floor, lambda *_: 0.0)

@@ -51,26 +51,32 @@ class PlanSearch:
 
     def run(self) -> Ranking:
         cache, progress = RowCache(self._pickled_job.digest), _Progress(len(self._choices))
-        best, untried = _Leaders(), _Stretches(len(self._choices))
-        keys: dict[int, str] = {}
+        best, keys, left = _Leaders(), dict[int, str](), dict[int, Outcome | None]()
 
         def record(number: int, outcome: Outcome, is_cached: bool) -> None:
             self._outcomes[number] = outcome
             progress.count(self._judged(number, outcome, best), is_cached)
 
+        def is_answered(number: int, known: Outcome | None) -> bool:
+            """From the cache. A row that was pruned serves only while an earlier plan still rules it out."""
+            if known and (known.figures or known.error or self._cutoffs(number, best).rule_out(known.floor)):
+                record(number, known, is_cached=True)
+            return number in self._outcomes
+
         def draw(number: int | None) -> Task | None:
             while (number := untried.take(after=number)) is not None:
-                environment = self._job.environment(self._choices[number])
-                keys[number] = cache.key(self._pickled[number].digest, environment)
-                cutoffs, known = self._cutoffs(number, best), cache.load(keys[number])
-                if not (known and (known.figures or known.error or cutoffs.rule_out(known.floor))):
+                if not is_answered(number, left[number]):
                     progress.show()
-                    return self._task(number, cutoffs=cutoffs)
-                record(number, known, is_cached=True)
+                    return self._task(number, cutoffs=self._cutoffs(number, best))
             return None
 
         is_interrupted = False
         try:
+            for number, choice in enumerate(self._choices):
+                keys[number] = cache.key(self._pickled[number].digest, self._job.environment(choice))
+                if not is_answered(number, known := cache.load(keys[number])):
+                    left[number] = known
+            untried = _Stretches(list(left))
             with contextlib.closing(replies(self._job, self._pickled_job.data, draw)) as answered:
                 for number, reply in answered:
                     record(number, reply.outcome, is_cached=False)
@@ -135,25 +141,26 @@ class PlanSearch:
 class _Stretches:
     """Deals out the candidates so that each core walks a stretch of neighbours, which share most kernels."""
 
-    def __init__(self, count: int) -> None:
-        self._ends = {0: count} if count else {}  # of each stretch that is left, by its start
+    def __init__(self, numbers: Sequence[int]) -> None:
+        self._numbers, self._positions = numbers, {number: k for k, number in enumerate(numbers)}
+        self._ends = {0: len(numbers)} if numbers else {}  # of each stretch that is left, by its start
 
     def take(self, after: int | None) -> int | None:
         """The next in line or, if there is none, the first of the later half of the longest stretch."""
         if not self._ends:
             return None
-        number = 0 if after is None else after + 1
-        if number not in self._ends:
+        position = 0 if after is None else self._positions[after] + 1
+        if position not in self._ends:
             start = max(self._ends, key=lambda each: self._ends[each] - each)
-            number = (start + self._ends[start]) // 2
-            self._ends[start], self._ends[number] = number, self._ends[start]
-        if (end := self._ends.pop(number)) > number + 1:
-            self._ends[number + 1] = end
-        return number
+            position = (start + self._ends[start]) // 2
+            self._ends[start], self._ends[position] = position, self._ends[start]
+        if (end := self._ends.pop(position)) > position + 1:
+            self._ends[position + 1] = end
+        return self._numbers[position]
 
 
 class _Leaders:
-    """For each kind of hardware, the candidates that no earlier one is known to beat, with their costs."""
+    """For each kind of hardware, the costs of the candidates that beat all earlier ones known at the time."""
 
     def __init__(self) -> None:
         self._costs: dict[str, dict[int, float]] = {}

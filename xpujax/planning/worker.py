@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import os
 import signal
 import threading
@@ -15,6 +16,8 @@ from xpujax.planning.outcome import Attempt, CandidateError, Cutoffs, Job, Outco
 from xpujax.planning.pickling import unpickled
 from xpujax.planning.row_cache import FilesRead, Stamps
 from xpujax.runtime.errors import XpuError
+
+_YOUNG_OBJECTS = 20_000  # between collections; at Python's 700, tracing a model starts hundreds of them
 
 is_serving = False
 
@@ -36,6 +39,7 @@ def serve(connection: Connection) -> None:
     global is_serving
     is_serving = True
     faulthandler.enable()
+    gc.set_threshold(_YOUNG_OBJECTS)
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     files = FilesRead()
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone

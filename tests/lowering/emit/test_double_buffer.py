@@ -138,3 +138,25 @@ def test_a_compiled_product_takes_as_long_as_its_events(shape):
     left, right = (jax.ShapeDtypeStruct(sizes, "bfloat16") for sizes in (shape[:2], shape[1:]))
     product = xpujax.jit(jax.numpy.matmul).lower(left, right).program.launches[0].kernel
     assert kernel_seconds(product, CHIP) == pytest.approx(simulated_seconds(product, CHIP), rel=0.1)
+
+
+def test_transfers_that_never_run_do_not_take_the_spare_copy():
+    """Attention's fallback stages its keys in the storage of the usual pass."""
+
+    def without_fallback(block):
+        is_fallback = [
+            isinstance(x, isa.If) and x.condition.op == "var" and x.condition.name == "fails" for x in block
+        ]
+        return [
+            isa.If(x.condition, ()) if is_dead else isa.map_blocks(x, without_fallback)
+            for x, is_dead in zip(block, is_fallback, strict=True)
+        ]
+
+    x = jax.ShapeDtypeStruct((1, 1024, 1, 16), "float32")
+    gradient = jax.grad(lambda *qkv: jax.nn.dot_product_attention(*qkv).sum(), (0, 1, 2))
+    kernels = [launch.kernel for launch in xpujax.jit(gradient).lower(x, x, x).program.launches]
+    pairs = [(x, dataclasses.replace(x, body=tuple(without_fallback(x.body)))) for x in kernels]
+    changed = [(whole, cut) for whole, cut in pairs if whole.body != cut.body]
+    assert changed
+    for whole, cut in changed:
+        assert kernel_seconds(whole, CHIP) == pytest.approx(kernel_seconds(cut, CHIP), rel=1e-9)

@@ -10,6 +10,7 @@ import pytest
 
 import xpujax
 from tests.xpujax.planning.models import layers, outer
+from xpujax.planning import worker
 from xpujax.planning.driver import _Stretches
 from xpujax.runtime.errors import OptionError
 
@@ -40,7 +41,7 @@ def test_the_best_is_the_best_of_everything_in_any_order_of_finishing(seed, in_p
 
 @pytest.mark.parametrize(("count", "cores"), [(1, 3), (7, 1), (64, 2), (100, 7)])
 def test_each_core_walks_neighbouring_plans_and_each_plan_is_taken_once(count, cores):
-    stretches, rng = _Stretches(count), random.Random(count)
+    stretches, rng = _Stretches(range(count)), random.Random(count)
     last, taken, jumps = [None] * cores, [], 0
     while (number := stretches.take(after=last[core := rng.randrange(cores)])) is not None:
         jumps += last[core] is not None and number != last[core] + 1
@@ -48,6 +49,18 @@ def test_each_core_walks_neighbouring_plans_and_each_plan_is_taken_once(count, c
         last[core] = number
     assert sorted(taken) == list(range(count))
     assert jumps <= (cores - 1) * count.bit_length()
+
+
+def test_a_new_first_plan_does_not_make_pruned_rows_run_again(in_process, monkeypatch, tmp_path):
+    answer, tried = worker._answer, []
+    monkeypatch.setattr(worker, "_answer", lambda *args: tried.append(args) or answer(*args))
+    depths = [1, 30, 31, 32, 33]
+    with xpujax.options(cache_dir=tmp_path):
+        assert len(pruned(xpujax.search(layers, {"depth": depths, "batch": [4096]}))) == 4
+        in_process.cores = 3
+        tried.clear()
+        xpujax.search(layers, {"depth": [2, *depths], "batch": [4096]})
+    assert len(tried) == 1
 
 
 def test_without_pruning_every_plan_is_estimated():
