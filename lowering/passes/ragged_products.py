@@ -51,11 +51,12 @@ def ragged_products(graph: Graph) -> Graph:
 def _with_one_group(product: Node[ops.Dot]) -> Sequence[Value] | None:
     """A chip that holds a single expert. A group needs an axis, so an empty second one is added."""
     dot, shape, rank = product.op, dot_shape(product), product.output.rank
+    if dot.ragged is not None or 1 not in shape:
+        return None
     position, sides = ops.axes(shape), [dot.left, dot.right]
     places = [tuple(position[a] for a in side) for side in sides]
     masked = [_masked_by_range(*each) for each in zip(product.inputs, places, strict=True)]
-    found = next(filter(None, masked), None)
-    if dot.ragged is not None or found is None:
+    if (found := next(filter(None, masked), None)) is None:
         return None
     along, limits = found[0].axis, found[1]
     is_summed = along >= rank
