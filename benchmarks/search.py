@@ -16,9 +16,8 @@ from typing import Any
 import jax
 
 import xpujax
-from benchmarks.skip_run import planning
 from benchmarks.timing import summary
-from examples import plan_70b
+from examples import llama_estimate, plan_70b
 from xpujax.runtime.options import current_options
 
 TARGET, ROUNDS = 3, 7
@@ -49,20 +48,32 @@ def searching() -> tuple[float, float, int]:
     return middle - start, time.perf_counter() - middle, sum(plan.seconds is not None for plan in found)
 
 
-def unrolled() -> list[tuple[float, float]]:
-    """The lowering's seconds and the estimate's. Each round has a new process, so that none finds a cache."""
-    fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
-    with concurrent.futures.ProcessPoolExecutor(1, **fresh) as pool:
-        return [pool.submit(planning).result() for _ in range(ROUNDS)]
+def unrolled(jit_name: str) -> tuple[float, float]:
+    """The seconds that one `jit` takes to lower the 8B step and, for ours, those from there to its report."""
+    model, jit = llama_estimate.MODELS["8b"], {"xpujax": xpujax.jit, "jax": plain_jit}[jit_name]
+    weights = llama_estimate.weight_shapes(model, "bfloat16")
+    state = weights, weights, weights, jax.ShapeDtypeStruct((), "int32")
+    step = jit(llama_estimate.train_step, static_argnums=0, donate_argnums=1)
+    with xpujax.options(chip="xpu3", cache_dir="off"):
+        start = time.perf_counter()
+        lowered = step.lower(model, state, jax.ShapeDtypeStruct((1, 2048), "int32"))
+        middle = time.perf_counter()
+        if jit_name == "xpujax":
+            lowered.report()
+    return middle - start, time.perf_counter() - middle
 
 
 def main() -> None:
     print(f"JAX {jax.__version__}, {current_options().threads} cores; the target is {TARGET}x")
-    rounds = unrolled()
-    ratios, (theirs, ours) = [y / x for x, y in rounds], map(statistics.median, zip(*rounds, strict=True))
-    print(
-        f"the unrolled 8B step's estimate: about {ours:.1f} s / {theirs:.1f} s; {summary(ratios)}", flush=True
-    )
+    fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
+    with concurrent.futures.ProcessPoolExecutor(1, **fresh) as pool:  # so that no round finds a cache
+        rounds = [[*pool.map(unrolled, ["xpujax", "jax"])] for _ in range(ROUNDS)]
+    estimates = [estimate for (_, estimate), _ in rounds]
+    ratios = [estimate / lowering for (lowering, estimate), _ in rounds]
+    to_plain = [estimate / plain for (_, estimate), (plain, _) in rounds]
+    print(f"the unrolled 8B step's estimate takes {statistics.median(estimates):.1f} s")
+    print(f"  over its tracing and lowering: {summary(ratios)}")
+    print(f"  over that under jax.jit, which traces once and not twice: {summary(to_plain)}", flush=True)
     theirs, ours, count = searching()
     print(
         f"a search of {count} plans for 70B on 64 chips: {ours:.1f} s / {theirs:.1f} s = {ours / theirs:.2f}x"

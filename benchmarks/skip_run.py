@@ -4,7 +4,6 @@ python -m benchmarks.skip_run
 """
 
 import os
-import runpy
 import subprocess
 import sys
 import time
@@ -34,21 +33,6 @@ def estimate(*arguments: str) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def planning() -> tuple[float, float]:
-    """The seconds that JAX takes to trace and lower the 8B step, and those from there to its report."""
-    example = runpy.run_path(str(EXAMPLE))
-    model = example["MODELS"]["8b"]
-    weights = example["weight_shapes"](model, "bfloat16")
-    state = weights, weights, weights, jax.ShapeDtypeStruct((), "int32")
-    step = xpujax.jit(example["train_step"], static_argnums=0, donate_argnums=1)
-    with xpujax.options(chip="xpu3", cache_dir="off"):
-        start = time.perf_counter()
-        lowered = step.lower(model, state, jax.ShapeDtypeStruct((1, 2048), "int32"))
-        middle = time.perf_counter()
-        lowered.report()
-    return middle - start, time.perf_counter() - middle
-
-
 def level_zero(name: str) -> float:
     """A run at debug level 0 over a run of the bare executor, which knows of no debug level."""
     function, shapes = workloads.build(name)
@@ -64,10 +48,6 @@ def level_zero(name: str) -> float:
 def main() -> None:
     seconds, gigabytes = estimate()
     print(f"Llama 8B step on xpu3: {seconds:.1f} s (target 20), {gigabytes:.2f} GB of RAM (target 1.5)")
-    lowering, ours = planning()
-    print(
-        f"planning over JAX's lowering: {ours:.1f} s / {lowering:.1f} s = {ours / lowering:.1f}x (target 2)"
-    )
     few, many = (estimate("--layers", layers)[0] for layers in ("16", "160"))
     print(f"160 layers over 16: {many:.1f} s / {few:.1f} s = {many / few:.1f}x (target 12)")
     for name in workloads.WORKLOADS:

@@ -209,10 +209,12 @@ class ModuleReader:
         if "tuple" in name or "async" in name or "groups" in attrs or "numbers" in attrs:
             standalone = None
         op = Hlo(_SAME_AS.get(name, name), attrs, (source.primitive, self.scope), standalone, regions=regions)
-        results = [(result, self.leaves(result.type, source)) for result in operation.results]
-        node, start = Node(op, inputs, [leaf for _, leaves in results for leaf in leaves], source, label), 0
-        for result, leaves in results:
-            self.values[result] = node.outputs[start : (start := start + len(leaves))]
+        results = list(operation.results)
+        types = [self.leaves(result.type, source) for result in results]
+        node, start = Node(op, inputs, itertools.chain(*types), source, label), 0
+        for result, leaves in zip(results, types, strict=True):
+            self.values[result] = node.outputs[start : start + len(leaves)]
+            start += len(leaves)
         return node
 
     def attributes(self, operation: Any, name: str, source: Source) -> dict[str, Any]:

@@ -68,13 +68,17 @@ _timings: _ByKernel[_Timed] = weakref.WeakKeyDictionary()
 _estimates: _ByKernel[Estimate] = weakref.WeakKeyDictionary()
 
 
+def _of_kernel(table: _ByKernel[_T], kernel: Kernel) -> dict[tuple[Chip, Places], _T]:
+    return table.get(kernel) or table.setdefault(kernel, {})
+
+
 def places_of(launch: Launch) -> Places:
     storages = [tensor.storage for tensor in launch.operands]
     return tuple([HOST if x.on_host else L3 if x.in_l3 else GLOBAL for x in storages])
 
 
 def estimate(launch: Launch, chip: Chip) -> Estimate:
-    known, key = _estimates.setdefault(launch.kernel, {}), (chip, places_of(launch))
+    known, key = _of_kernel(_estimates, launch.kernel), (chip, places_of(launch))
     return known.get(key) or known.setdefault(key, _estimate(launch, chip, 1, None))
 
 
@@ -109,7 +113,7 @@ def _seconds(kernel: Kernel, chip: Chip, places: Places, probed: Sequence[int] |
 
 def _usual_timing(kernel: Kernel, chip: Chip, places: Places) -> _Timed:
     """That of a launch which no real run has counted."""
-    known = _timings.setdefault(kernel, {})
+    known = _of_kernel(_timings, kernel)
     if (timed := known.get((chip, places))) is None:
         timed = known[chip, places] = _timing(kernel, _counts(kernel, chip, None), chip, places)
     return timed

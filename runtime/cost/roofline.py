@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from xpujax.runtime.cost.clocks import Seconds
-from xpujax.runtime.cost.rates import GLOBAL, L3, Amount, Rates
+from xpujax.runtime.cost.rates import GLOBAL, Amount, Rates
 from xpujax.runtime.ir.isa import Engine
 from xpujax.runtime.machine.chip import Chip
 
@@ -20,12 +20,10 @@ class Totals:
     """What one launch does, summed over the chip. Amounts that are arrays give an array of times."""
 
     global_bytes: Amount = 0
-    l3_bytes: Amount = 0
     vector_cycles: Amount = 0  # one for each cheap operation on a full vector
     matrix_flops: Amount = 0  # with rows and columns padded to the unit's edge
     operand_type: str | None = None  # of the matrix work; None for a launch on the cores
     serial_transfers: Amount = 2  # whose latency nothing hides; at least a fetch and a store, as a rule
-    working_set: Amount | None = None  # the distinct bytes among `global_bytes`, if some move twice
 
 
 EMPTY_LAUNCH = Totals(serial_transfers=0)
@@ -34,7 +32,7 @@ EMPTY_LAUNCH = Totals(serial_transfers=0)
 def roofline_seconds(totals: Totals, chip: Chip) -> Seconds:
     """With the launch's start. `Totals()` gives the least that any kernel takes."""
     rates, arithmetic = _rates(totals, chip), arithmetic_seconds(totals, chip)
-    memory = np.maximum(totals.global_bytes * rates.byte[GLOBAL], totals.l3_bytes * rates.byte[L3])
+    memory = totals.global_bytes * rates.byte[GLOBAL]
     seconds = totals.serial_transfers * rates.latency + np.maximum(memory, arithmetic)
     return rates.launch + rates.with_interference(seconds, memory, arithmetic)
 
@@ -50,4 +48,4 @@ def arithmetic_seconds(totals: Totals, chip: Chip) -> Seconds:
 
 def _rates(totals: Totals, chip: Chip) -> Rates:
     engine = Engine.CLUSTER if totals.operand_type is None else Engine.MATRIX
-    return Rates(chip, engine, totals.global_bytes if totals.working_set is None else totals.working_set)
+    return Rates(chip, engine, totals.global_bytes)

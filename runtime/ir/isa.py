@@ -13,8 +13,8 @@ import dataclasses
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, get_args
 
 from xpujax.runtime.errors import VerifyError
 from xpujax.runtime.ir.dtypes import INDEX, Array, DType
@@ -674,22 +674,19 @@ def with_parts(block: Block, changes: Mapping[type, Callable[[Any], Any]]) -> Bl
     """Changes each expression, buffer or tile by the function for its type, from the inside out."""
 
     def changed(part: Any) -> Any:
-        kind: type = type(part)
+        kind = type(part)
         if kind is tuple:
             part = tuple(map(changed, part))
         elif kind is Limit:
             part = Limit(*map(changed, part))
-        elif names := _field_names(kind):
-            part = kind(**{name: changed(getattr(part, name)) for name in names})
+        elif kind in _FIELD_NAMES:
+            part = kind(**{name: changed(getattr(part, name)) for name in _FIELD_NAMES[kind]})
         return changes[kind](part) if kind in changes else part
 
     return tuple(map(changed, block))
 
 
-@cache
-def _field_names(kind: type) -> tuple[str, ...]:
-    """Those of a tile or an instruction. Any other type has none that `with_parts` enters."""
-    return tuple(x.name for x in dataclasses.fields(kind)) if issubclass(kind, Tile | _Instruction) else ()
+_FIELD_NAMES = {kind: [x.name for x in dataclasses.fields(kind)] for kind in (Tile, *get_args(Instruction))}
 
 
 def with_buffers(block: Block, replacements: Mapping[Buffer, Buffer]) -> Block:

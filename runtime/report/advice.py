@@ -57,6 +57,8 @@ def time_advice(program: Program, counts: Mapping[Step, int]) -> list[Advice]:
 
 
 def _donations(program: Program) -> Iterator[Advice]:
+    if program.role_bytes(Role.RESULT) < WORTH_SAYING * program.global_bytes:  # the most that could be saved
+        return
     paths = argument_paths(program)
     in_use = {top_level(paths[program.arguments[position].storage]) for position in program.donated}
     freed: dict[str, list[Storage]] = collections.defaultdict(list)

@@ -17,12 +17,12 @@ from jaxlib.mlir.dialects import stablehlo
 from xpujax.frontend.stages import Lowered
 from xpujax.lowering import importer
 from xpujax.lowering.importer.meshes import process_grid
-from xpujax.lowering.importer.mlir_ops import functions_of, main_of, mlir_lock, operations
+from xpujax.lowering.importer.mlir_ops import bytecode, functions_of, main_of, mlir_lock, operations
 from xpujax.planning.outcome import TimeFloor
 from xpujax.runtime.ir.dtypes import TOKEN, chip_bytes
 from xpujax.runtime.machine.chip import Chip
 
-_USES_THE_HOST = re.compile(r"pinned_host|_xla_compute_type")
+_USES_THE_HOST = re.compile(rb"pinned_host|_xla_compute_type")
 _NARROW_TYPE = re.compile(r"[x<](?:u?i[248]|f[468]E\w+)>")
 _WIDE_TYPES = ("f32", "tf32", "bf16", "f16", "i16", "i32", "other")
 _COUNTED_TYPES = ("f32", "bf16", "f16")
@@ -41,18 +41,20 @@ _PICKS = frozenset(("slice", "dynamic_slice", "gather"))
 
 def lower_bounds(lowered: Lowered) -> tuple[int, TimeFloor]:
     """The bytes of one chip's arguments, and the time of its matrix products at the chip's highest rate."""
-    text, options = lowered.as_text("stablehlo"), lowered.options
-    with mlir_lock, lowered.module.context:
-        hardware = f"{math.prod(process_grid(lowered.module.operation))} {options.chip.name}"
-    if _USES_THE_HOST.search(text):
+    module, options = lowered.module.operation, lowered.options
+    with mlir_lock, module.context:
+        hardware = f"{math.prod(process_grid(module))} {options.chip.name}"
+        uses_the_host = _USES_THE_HOST.search(bytecode(module))
+    if uses_the_host:
         return 0, TimeFloor(0.0, hardware)
     arguments = importer.signature(lowered.module, "inputs")[1]
     nbytes = sum(chip_bytes(dtype, math.prod(shape)) for dtype, shape in arguments if dtype is not TOKEN)
     if options.black_list or options.passes:  # a host step or a library call may take any time
         return nbytes, TimeFloor(0.0, hardware)
-    with mlir_lock, lowered.module.context:
-        flops = _ProductChains(lowered.module.operation).longest()
-    rate = _highest_rate(options.chip, bool(_NARROW_TYPE.search(text)))
+    with mlir_lock, module.context:
+        flops = _ProductChains(module).longest()
+        types = {x.type for each in operations(module) for x in each.operands}
+        rate = _highest_rate(options.chip, any(_NARROW_TYPE.search(str(each)) for each in types))
     return nbytes, TimeFloor(flops / rate, hardware)
 
 

@@ -7,7 +7,7 @@ from xpujax.runtime.machine.chip import load_chip
 ROUND_FIGURES = (
     *("launch_seconds = 1", "dma_latency_seconds = 0.5", "clock_hz = 1", "matrix.rates.bf16 = 10"),
     *("cores.clusters = 2", "cores.per_cluster = 4", "matrix.units = 2"),
-    *("memory.global.bandwidth = 10", "memory.l3.bandwidth = 100"),
+    "memory.global.bandwidth = 10",
 )
 CACHE = "memory.cache = {capacity = 100, bandwidth = 20}"
 
@@ -16,14 +16,13 @@ CACHE = "memory.cache = {capacity = 100, bandwidth = 20}"
     ("lines", "totals", "seconds"),
     [
         ((), Totals(), 2),
-        ((), Totals(global_bytes=100, l3_bytes=500, vector_cycles=8), 12),
-        ((), Totals(l3_bytes=500, serial_transfers=0), 6),
+        ((), Totals(global_bytes=100, vector_cycles=8), 12),
+        ((), Totals(global_bytes=50, serial_transfers=0), 6),
         ((), Totals(global_bytes=100, vector_cycles=160), 22),
         (("overlap = 0.75",), Totals(global_bytes=100, vector_cycles=160, serial_transfers=0), 23.5),
         (("matrix.startup_seconds = 3",), Totals(matrix_flops=100, vector_cycles=8, operand_type="bf16"), 16),
         (("matrix.startup_seconds = 3",), Totals(), 2),
         ((CACHE,), Totals(global_bytes=np.array([100, 200])), [7, 19.5]),
-        ((CACHE,), Totals(global_bytes=200, working_set=100), 12),
     ],
 )
 def test_totals_take_the_time_of_their_busiest_resource(chip_file, lines, totals, seconds):
