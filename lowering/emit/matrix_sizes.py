@@ -108,17 +108,13 @@ class _TileSearch:
 
     def _least_score(self, parts: Amount) -> Seconds:
         """With the depth in that many parts: all units multiply, and then a launch adds up their totals."""
-        product, volume = self.product, self.product.spans.volume
+        product, chip, spans = self.product, self.chip, self.product.spans
         if product.ragged or product.by_vector:
             return 0.0
-        work = Totals(matrix_flops=2 * volume(product.spans.all), operand_type=product.operand_type)
-        summing = Totals(
-            global_bytes=parts * volume(product.spans.outer) * product.fold.init[0].dtype.itemsize
-        )
-        multiplying = roofline_seconds(work, self.chip) + _ARITHMETIC_WEIGHT * arithmetic_seconds(
-            work, self.chip
-        )
-        return multiplying + roofline_seconds(summing, self.chip)
+        work = Totals(matrix_flops=2 * spans.volume(spans.all), operand_type=product.operand_type)
+        totals = parts * spans.volume(spans.outer) * product.fold.init[0].dtype.itemsize
+        seconds = roofline_seconds(work, chip) + roofline_seconds(Totals(global_bytes=totals), chip)
+        return seconds + _ARITHMETIC_WEIGHT * arithmetic_seconds(work, chip)
 
     def _volume(self, axes: Iterable[int]) -> Amount:
         return math.prod(self.sizes[a] for a in axes)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from xpujax.lowering.ir.labels import pass_on
-from xpujax.runtime.ir.program import Program, Steps, Storage, Tensor, map_children, map_tensors, touched
+from xpujax.runtime.ir.program import Program, Steps, Storage, Tensor, map_children, map_tensors
 
 
 def relocated(program: Program, storages: Mapping[Storage, Storage]) -> Program:
@@ -18,11 +18,7 @@ def relocated(program: Program, storages: Mapping[Storage, Storage]) -> Program:
         return moved
 
     def block(steps: Steps) -> Steps:
-        moved = (
-            x if storages.keys().isdisjoint([t.storage for t in touched(x)]) else map_tensors(x, move)
-            for x in steps
-        )
-        return tuple(map_children(step, block) for step in moved)
+        return tuple(map_children(map_tensors(step, move), block) for step in steps)
 
     arguments, results = (tuple(map(move, tensors)) for tensors in (program.arguments, program.results))
     return dataclasses.replace(program, arguments=arguments, results=results, steps=block(program.steps))
