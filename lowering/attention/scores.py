@@ -43,9 +43,8 @@ class DefUse:
         self.stored: set[Value] = set()  # by attention kernels, so that no other looks behind them
         self.readers: dict[Value, list[Node]] = collections.defaultdict(list)
         for node in graph.nodes:
-            for value in node.reads:
-                if not (readers := self.readers[value]) or readers[-1] is not node:
-                    readers.append(node)
+            for value in dict.fromkeys(node.reads):
+                self.readers[value].append(node)
 
     def maker(self, value: Value) -> Node | None:
         """None for a value from outside the graph."""

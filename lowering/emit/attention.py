@@ -28,6 +28,7 @@ from xpujax.lowering.emit.online import (
 from xpujax.lowering.emit.spans import Span, Spans
 from xpujax.lowering.emit.tiles import footprint
 from xpujax.lowering.emit.units import UnitWriter, box, factors_of
+from xpujax.lowering.fusion.stages import arithmetic_in
 from xpujax.lowering.ir import ops
 from xpujax.runtime.cost.amounts import rated_as, vector_cycles
 from xpujax.runtime.cost.rates import Rates
@@ -86,8 +87,8 @@ def unskipped_floor(body: ops.Fusion, chip: Chip) -> float:
         types = [fold.mode or x.dtype.name for x in factors_of(fold, chip)]
         matrix += 2 * axes.volume(axes(*fold.values)) * max(rates.flop(rated_as(name)) for name in types)
     powers = [x for x in find(body.roots, "exp") if axes(x) == axes.scores]
-    steps = [x for x in postorder(powers, set(find(powers, "load"))) if axes(x) == axes.scores]
-    by_lanes = vector_cycles([x for x in steps if x.args and x.op != "load" and x.dtype.is_float], chip)
+    steps = dict.fromkeys(x for power in powers for x in arithmetic_in(power))
+    by_lanes = vector_cycles([x for x in steps if x.dtype.is_float and axes(x) == axes.scores], chip)
     vector = sum(axes.volume(axes.scores) / lanes * cycles for lanes, cycles in by_lanes.items())
     vector *= rates.vector_cycle
     return float(matrix + vector * rates.exposed_share(vector, matrix)) / chip.matrix_units

@@ -195,7 +195,7 @@ class _ProductEmitter:
         shape, results = self.result_shape, math.prod(self.result_shape)
         totals = Buffer("out0", isa.Space.GLOBAL, total.buffer.dtype, parts * results)
         writer.params = (*self.params[: len(self.params) - len(self.fusion.writes)], totals)
-        far = writer.far_tile(totals, ops.flat(ops.axes(shape), shape))
+        far = writer.far_tile(totals, ops.own_offset(shape))
         far = dataclasses.replace(far, offset=far.offset + counter("part", parts) * results)
         writer.body += [isa.Dma(writer.shape(writer.spans.outer), far, total), isa.Fence()]
 

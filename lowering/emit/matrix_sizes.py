@@ -65,7 +65,6 @@ class _TileSearch:
             self._boxes(product.depth, chip.lanes, edge, _DEEPEST),
         ]
         *picks, _ = np.ix_(*(range(len(boxes)) for boxes in self.choices), [0])  # the last is for `parts`
-        self.parts = np.ones(1, int)
         self.sizes: dict[int, Amount] = dict.fromkeys(product.groups, 1)
         for boxes, pick in zip(self.choices, picks, strict=True):
             self.sizes |= {a: np.array([each[a] for each in boxes], float)[pick] for a in boxes[0]}
@@ -86,13 +85,13 @@ class _TileSearch:
 
     def run(self) -> ProductTiling:
         """The depth stays whole at first. That tells which numbers of parts could do better."""
-        seconds, arithmetic, steps = self._estimate()
+        seconds, arithmetic, steps = self._estimate(np.ones(1, int))
         to_beat = np.min(seconds + _ARITHMETIC_WEIGHT * arithmetic) * _AS_GOOD
         counts = np.unique(np.minimum([*_SHARES, self.chip.matrix_units], self.chip.matrix_units))
-        self.parts = counts[(counts == 1) | (self._least_score(counts) <= to_beat)]
-        if len(self.parts) > 1:
-            seconds, arithmetic, steps = self._estimate()
-        shape = (*map(len, self.choices), self.parts.size)
+        parts = counts[(counts == 1) | (self._least_score(counts) <= to_beat)]
+        if len(parts) > 1:
+            seconds, arithmetic, steps = self._estimate(parts)
+        shape = (*map(len, self.choices), parts.size)
         seconds, arithmetic, steps = (np.broadcast_to(x, shape) for x in (seconds, arithmetic, steps))
         if np.isinf(seconds.min()):
             return ProductTiling(self.product, self.halos, dict.fromkeys(self.sizes, 1), 1, math.inf)
@@ -102,9 +101,7 @@ class _TileSearch:
         sizes = dict.fromkeys(self.product.groups, 1)
         for boxes, pick in zip(self.choices, picks, strict=True):
             sizes |= boxes[pick]
-        return ProductTiling(
-            self.product, self.halos, sizes, int(self.parts.flat[part]), float(seconds[best])
-        )
+        return ProductTiling(self.product, self.halos, sizes, int(parts.flat[part]), float(seconds[best]))
 
     def _least_score(self, parts: Amount) -> Seconds:
         """With the depth in that many parts: all units multiply, and then a launch adds up their totals."""
@@ -122,9 +119,9 @@ class _TileSearch:
     def _tiles(self, axes: Iterable[int]) -> Amount:
         return math.prod(_up(self.extents[a], self.sizes[a]) for a in axes)
 
-    def _estimate(self) -> tuple[Seconds, Seconds, Amount]:
+    def _estimate(self, parts: Amount) -> tuple[Seconds, Seconds, Amount]:
         """The time of the launch, that of its arithmetic, and how many steps all units take together."""
-        product, chip, parts = self.product, self.chip, self.parts
+        product, chip = self.product, self.chip
         tiles = self._tiles(product.groups + product.batch + product.rows + product.columns)
         depth = self._tiles(product.depth)
         if product.ragged and product.has_ragged_rows:
@@ -136,7 +133,7 @@ class _TileSearch:
             shares, run, trips = tiles * parts, 1, depth / cut * _up(cut, parts)
         is_summed = (parts > 1) & (not product.has_ragged_rows)
         rounds = _up(shares, chip.matrix_units) * run
-        kernel, summing = self._amounts(tiles, shares, rounds, depth, trips, is_summed)
+        kernel, summing = self._amounts(tiles, parts, shares, rounds, depth, trips, is_summed)
         single, double, arithmetic = quick_estimate(kernel, chip)
         needed = footprint(self.needs, self.sizes)
         has_room = needed + footprint(self.second_copies, self.sizes) <= chip.matrix_buffer
@@ -145,7 +142,14 @@ class _TileSearch:
         return np.where(is_legal, seconds, np.inf), arithmetic, tiles * depth
 
     def _amounts(
-        self, tiles: Amount, shares: Amount, rounds: Amount, depth: Amount, trips: Amount, is_summed: Amount
+        self,
+        tiles: Amount,
+        parts: Amount,
+        shares: Amount,
+        rounds: Amount,
+        depth: Amount,
+        trips: Amount,
+        is_summed: Amount,
     ) -> tuple[TiledKernel, Totals]:
         """Those of the product, and of the kernel that adds up its parts if it `is_summed`.
 
@@ -168,9 +172,7 @@ class _TileSearch:
         own_rounds, own_tiles = rounds * ~is_summed, tiles * ~is_summed
         transfers += [Transfer(GLOBAL, *each, own_rounds, own_tiles, is_load) for each, is_load in epilogue]
         total = self._volume(product.spans.outer) * product.fold.init[0].dtype.itemsize
-        transfers.append(
-            Transfer(GLOBAL, total, total, rounds * is_summed, tiles * self.parts * is_summed, False)
-        )
+        transfers.append(Transfer(GLOBAL, total, total, rounds * is_summed, tiles * parts * is_summed, False))
         computations = [
             self._multiplication(steps),
             Computation(steps, self._vector_cycles(factors)),
@@ -184,7 +186,7 @@ class _TileSearch:
             workers=np.minimum(shares, self.chip.matrix_units),
             working_set=sum(far.nbytes for far in self.params),
         )
-        summed = self.parts * total + sum(delivered for (_, delivered), _ in epilogue)
+        summed = parts * total + sum(delivered for (_, delivered), _ in epilogue)
         return kernel, Totals(global_bytes=tiles * summed)
 
     def _multiplication(self, steps: Amount) -> Computation:

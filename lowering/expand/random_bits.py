@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from xpujax.lowering.expand.registry import BOOLEANS, FLOATS, INTEGERS, Operation, Unsupported, rule
 from xpujax.lowering.ir import build
 from xpujax.lowering.ir.graph import Value
-from xpujax.lowering.ir.ops import axes, flat
+from xpujax.lowering.ir.ops import axes, flat, own_offset
 from xpujax.lowering.ir.rewrite import current_block
 from xpujax.runtime.ir import dtypes
 from xpujax.runtime.ir.dtypes import F64, U32, U64, Shape
@@ -72,7 +72,7 @@ def _by_threefry(shape: Shape, is_wide: bool) -> tuple[Expr, int]:
 
 
 def _by_philox(shape: Shape, is_wide: bool, high: Expr) -> tuple[Expr, int]:
-    share, offset = 2 if is_wide else 4, flat(axes(shape), shape)
+    share, offset = 2 if is_wide else 4, own_offset(shape)
     words = _philox(arg(0, U64), *_advanced(arg(1, U64), high, (offset // share).to(U64)))
     *others, bits = [_joined(*words[:2]), _joined(*words[2:])] if is_wide else words
     for number, word in enumerate(others):
@@ -105,7 +105,7 @@ def _rng_bit_generator(op: Operation) -> Sequence[Value]:
 @rule("rng", on=BOOLEANS | INTEGERS | FLOATS)
 def _rng(op: Operation) -> Value:
     """The op takes no key, and runs must be repeatable, so its position in the program is the key."""
-    key, count = const(len(current_block().nodes), U64), flat(axes(op.shape), op.shape).to(U64)
+    key, count = const(len(current_block().nodes), U64), own_offset(op.shape).to(U64)
     bits, other_bits = (_joined(*_threefry(key, 2 * count + draw)) for draw in range(2))
     fraction, other_fraction = ((x >> 11).to(F64) * 2.0**-53 for x in (bits, other_bits))
     a, b = arg(0, op.dtype), arg(1, op.dtype)

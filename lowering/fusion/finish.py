@@ -86,18 +86,7 @@ class _OwnNumbers:
         self.origins = {0: 0}
 
     def member(self, stage: Stage, placement: Placement) -> _Member:
-        done: dict[Expr, Expr] = {}
-        for expr in stage.exprs:
-            attr, args = expr.attr, tuple([done[x] for x in expr.args])
-            if expr.op in ("load", "old"):
-                attr = self._value(self.by_number[expr.position])
-            elif expr.op == "folded":
-                attr = Folded(self._origin(expr.folded.fold), expr.folded.result)
-            elif not expr.origin and args == expr.args:
-                done[expr] = expr
-                continue
-            done[expr] = expr_node(expr.op, expr.dtype, args, attr, self._origin(expr.origin))
-        fold, writes = stage.with_roots([done[x] for x in stage.roots])
+        fold, writes = stage.with_roots(transform(stage.roots, self._renumbered))
         stored = [value in self.needed for value in stage.outputs]
         return _Member(
             fold and dataclasses.replace(fold, origin=self._origin(fold.origin)),
@@ -106,6 +95,16 @@ class _OwnNumbers:
             (any(stored),) * len(stored) if stage.bases else tuple(stored),
             tuple(placement.items()),
         )
+
+    def _renumbered(self, expr: Expr, args: tuple[Expr, ...]) -> Expr:
+        attr = expr.attr
+        if expr.op in ("load", "old"):
+            attr = self._value(self.by_number[expr.position])
+        elif expr.op == "folded":
+            attr = Folded(self._origin(expr.folded.fold), expr.folded.result)
+        elif not expr.origin and args == expr.args:
+            return expr
+        return expr_node(expr.op, expr.dtype, args, attr, self._origin(expr.origin))
 
     def _value(self, value: Value) -> int:
         return self.values.setdefault(value, len(self.values))

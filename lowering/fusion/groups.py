@@ -6,7 +6,6 @@ two sets of axes up is a matter of comparing strides, and of splitting an axis w
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +34,7 @@ class Refusal(Exception):
 
 class Group:
     def __init__(self, stage: Stage, values: Sequence[Value]) -> None:
-        placement = dict(zip(stage.axes, _group_axes(stage.axes), strict=True))
+        placement = {axis: counter(f"g{k}", extent(axis)) for k, axis in enumerate(stage.axes)}
         self.values = values  # by number
         self.kind = stage.kind
         self.axes = list(placement.values())
@@ -147,8 +146,7 @@ class Group:
                     raise Refusal("it would split a ragged axis")
                 high, their_axis = self._split(their_axis, common)
                 offered.append((stride * common, high))
-            weight = stride // my_strides[axis]
-            placement[axis] = placement[axis] + their_axis * weight if weight > 1 else their_axis
+            placement[axis] += their_axis * (stride // my_strides[axis])
             if length > common:
                 wanted.append((stride * common, length // common, axis))
         if wanted or offered:
@@ -167,11 +165,6 @@ class Group:
             table.update(zip(list(table), substitute_all(list(table.values()), change), strict=True))
         self.made = {value: None if at is None else substitute(at, change) for value, at in self.made.items()}
         return parts
-
-
-@functools.lru_cache(1024)
-def _group_axes(axes: tuple[Expr, ...]) -> tuple[Expr, ...]:
-    return tuple(counter(f"g{k}", extent(axis)) for k, axis in enumerate(axes))
 
 
 def _image(axes: Iterable[Expr], placement: Placement) -> set[Expr]:

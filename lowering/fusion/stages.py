@@ -25,7 +25,7 @@ def dot_shape(node: Node) -> Shape:
     extents = dict(enumerate(node.output.shape))
     for side, operand in zip((dot.left, dot.right, dot.groups), node.inputs, strict=False):
         extents.update(zip(side, operand.shape, strict=True))
-    return tuple(map(extents.__getitem__, sorted(extents)))
+    return tuple(extents[a] for a in sorted(extents))
 
 
 def most_addresses(chip: Chip) -> int:

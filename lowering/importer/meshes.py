@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from dataclasses import asdict
@@ -87,7 +88,7 @@ class Grid:
         self.replicas, self.partitions = process_grid(module)
         self.meshes, count = meshes_of(module), self.replicas * self.partitions
         self.partitioning = Partitioning(tuple(range(count)), axes_of(self.meshes, count))
-        self._routes: dict[tuple[Any, ...], dict[str, Any]] = {}  # most collectives share theirs
+        self._known_route = functools.cache(self._route)  # most collectives share theirs
         if is_partitioned(module):
             record = json.loads(module.attributes[_PARTITIONING].value)
             axes = tuple(dict(record.pop("mesh")).items())
@@ -104,15 +105,8 @@ class Grid:
         key = "source_target_pairs" if name == "collective_permute" else "replica_groups"
         if key not in attributes:
             raise ValueError(f"{name} lacks the attribute {key}")
-        given = (
-            name,
-            attributes[key],
-            "use_global_device_ids" in attributes,
-            bool(channel and channel.handle > 0),
-        )
-        if given not in self._routes:
-            self._routes[given] = self._route(*given)
-        return self._routes[given]
+        is_global, crosses_partitions = "use_global_device_ids" in attributes, channel and channel.handle > 0
+        return self._known_route(name, attributes[key], is_global, bool(crosses_partitions))
 
     def _route(self, name: str, attribute: Any, is_global: bool, crosses_partitions: bool) -> dict[str, Any]:
         is_permute = name == "collective_permute"

@@ -184,7 +184,7 @@ class ModuleReader:
         if SHIELD in attrs:
             name = attrs["call_target_name"]
             label = name.rpartition(".")[2]
-        elif name == "custom_call" and chlo_equivalent(operation):
+        elif chlo_equivalent(operation):
             raise NeedsDecomposition
         elif name == "custom_call":
             name = f"@{attrs['call_target_name']}"
@@ -211,10 +211,10 @@ class ModuleReader:
         op = Hlo(_SAME_AS.get(name, name), attrs, (source.primitive, self.scope), standalone, regions=regions)
         results = list(operation.results)
         types = [self.leaves(result.type, source) for result in results]
-        node, start = Node(op, inputs, itertools.chain(*types), source, label), 0
+        node = Node(op, inputs, itertools.chain.from_iterable(types), source, label)
+        outputs = iter(node.outputs)
         for result, leaves in zip(results, types, strict=True):
-            self.values[result] = node.outputs[start : start + len(leaves)]
-            start += len(leaves)
+            self.values[result] = tuple(itertools.islice(outputs, len(leaves)))
         return node
 
     def attributes(self, operation: Any, name: str, source: Source) -> dict[str, Any]:

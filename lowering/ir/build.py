@@ -11,7 +11,7 @@ import numpy as np
 
 from xpujax.lowering.ir import ops
 from xpujax.lowering.ir.graph import Node, Value
-from xpujax.lowering.ir.ops import axes, flat
+from xpujax.lowering.ir.ops import axes
 from xpujax.lowering.ir.rewrite import emit, region
 from xpujax.runtime.ir import dtypes
 from xpujax.runtime.ir.dtypes import I32, INDEX, U64, Array, DType, Shape
@@ -141,7 +141,7 @@ def transpose(x: Value, permutation: Sequence[int]) -> Value:
 def reshape(x: Value, shape: Shape) -> Value:
     if 0 in shape:
         return empty(x.dtype, shape)
-    offset = flat(axes(shape), shape)
+    offset = ops.own_offset(shape)
     strides = dense_strides(x.shape)
     return view(x, shape, [offset // s % n if s else ZERO for s, n in zip(strides, x.shape, strict=True)])
 

@@ -45,7 +45,7 @@ def output_place(node: Node, place: Place) -> Place | None:
         return place
     if source.size != result.size:
         return None
-    offsets = ops.flat(node.op.coordinates, source.shape), ops.flat(ops.axes(result.shape), result.shape)
+    offsets = ops.flat(node.op.coordinates, source.shape), ops.own_offset(result.shape)
     while division := divided_axis(find(offsets, "floordiv") + find(offsets, "mod")):
         high, low = split_axis(*division)
         read, written = substitute_all(offsets, {division[0]: high * division[1] + low})

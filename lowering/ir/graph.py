@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import math
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -26,7 +25,6 @@ else:
 
 T = TypeVar("T")
 Type = tuple[DType, Shape]
-_type_of = operator.attrgetter("dtype", "shape")
 
 
 class Value:
@@ -80,7 +78,7 @@ class Node(Generic[OpT]):
 
     def reading(self, inputs: Iterable[Value]) -> Node[OpT]:
         """A copy with other inputs."""
-        return Node(self.op, inputs, map(_type_of, self.outputs), self.source, self.label)
+        return Node(self.op, inputs, self.types, self.source, self.label)
 
     @property
     def output(self) -> Value:

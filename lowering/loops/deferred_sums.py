@@ -31,7 +31,7 @@ class _Term(NamedTuple):
 
 
 def defer_sums(graph: Graph) -> Graph:
-    return rewrite_each(graph, ops.While, _deferred) if graph.find(ops.Collective) else graph
+    return rewrite_each(graph, ops.While, _deferred) if graph.has(ops.Collective) else graph
 
 
 def _deferred(loop: Loop) -> Sequence[Value] | None:

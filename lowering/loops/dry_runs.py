@@ -120,7 +120,7 @@ class _DryRuns:
 
     def _typical(self, value: Value) -> Value:
         if value.node and _is_choice(value):
-            turn = ops.flat(ops.axes(value.shape), value.shape) % value.node.inputs[0].shape[-1]
+            turn = ops.own_offset(value.shape) % value.node.inputs[0].shape[-1]
             return build.generate(value.shape, turn.to(value.dtype))
         data = value.op.typical if isinstance(value.op, ops.Barrier) else self.closures[value]()
         assert data is not None

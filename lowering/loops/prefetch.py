@@ -24,7 +24,7 @@ _WORTHWHILE = 1.02
 
 
 def prefetch_gathers(graph: Graph, chip: Chip) -> Graph:
-    if not graph.find(ops.Collective):
+    if not graph.has(ops.Collective):
         return graph
     return rewrite_each(graph, ops.While, lambda loop: _pipelined(loop, chip))
 

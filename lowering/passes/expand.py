@@ -51,7 +51,7 @@ def _expanded(node: Node[Hlo], chip: Chip, unused: frozenset[int]) -> Sequence[V
         raise Unsupported("the chip has no kernel for it")
     if all(0 in shape for _, shape in types) and not op.has_effects:
         return [build.empty(*type_) for type_ in types]
-    if rule.kinds != ANY and rule.kinds.isdisjoint([x.dtype.kind for x in node.inputs + node.outputs]):
+    if rule.kinds != ANY and not any(rule.support(x.dtype) for x in node.inputs + node.outputs):
         raise Unsupported(f"it is not defined for {node.output.dtype}")
     try:
         outputs = rule.expand(
@@ -63,6 +63,6 @@ def _expanded(node: Node[Hlo], chip: Chip, unused: frozenset[int]) -> Sequence[V
         # MLIR does not verify custom calls.
         raise Unsupported("its operands or attributes are malformed") from None
     results = [outputs] if isinstance(outputs, Value) else outputs
-    if [(x.dtype, x.shape) for x in results] != types:
+    if [x.type for x in results] != types:
         raise Unsupported(f"it gives {list(results)}, but is declared to give {list(node.outputs)}")
     return results

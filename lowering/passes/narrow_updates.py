@@ -27,7 +27,7 @@ _SUM = Elementwise("add", _FIRST, _SECOND)
 
 
 def narrow_updates(graph: Graph, donated: Collection[int]) -> Graph:
-    if not graph.find(ops.Scatter):
+    if not graph.has(ops.Scatter):
         return graph
     writable = overwritable(graph, donated)
     around = first_of(

@@ -20,7 +20,7 @@ from xpujax.lowering.emit.tile import kernel_params
 from xpujax.lowering.ir import ops
 from xpujax.lowering.ir.build import resized
 from xpujax.lowering.ir.graph import Graph, Node, Type, Value
-from xpujax.lowering.ir.ops import Fold, Fusion, Write, axes, flat
+from xpujax.lowering.ir.ops import Fold, Fusion, Write, axes
 from xpujax.lowering.ir.rewrite import emit, rewrite
 from xpujax.runtime.cost.roofline import EMPTY_LAUNCH, roofline_seconds
 from xpujax.runtime.ir.dtypes import INDEX, DType, Shape
@@ -122,7 +122,7 @@ class _Split:
         self.cut = _cut(fusion)
         self.parts = -(-fusion.extents[self.cut] // share)
         self.rows = fusion.extents[: len(fusion.extents) - len(fusion.inner)]
-        self.row = flat(axes(self.rows), self.rows)
+        self.row = ops.own_offset(self.rows)
         self.known: dict[Expr, Expr] = {}  # the results of folds, as loads
         self.launches: list[_Launch] = []
         self.note = "fusion", f"too few rows to occupy the cores, so each is cut into {self.parts} parts"
@@ -207,7 +207,7 @@ class _Split:
             k: dataclasses.replace(fold, values=substitute_all(fold.values, moved))
             for k, fold in folds.items()
         }
-        totals = {number: Write(flat(axes(outer), outer), x) for x, number in partials.items()}
+        totals = {number: Write(ops.own_offset(outer), x) for x, number in partials.items()}
         self._launch_parts(extents, folds, _moved(writes, moved) | totals)
         return partials
 

@@ -199,7 +199,7 @@ def _spread(
             table, build.generate(shape, select(valid, row, rows.rows).to(I32), indices), updates, rows, chip
         )
     elif way.sort:
-        number = ops.flat(ops.axes(shape), shape)
+        number = ops.own_offset(shape)
         row = select(valid, number // count * rows.rows + row, batches * rows.rows)
         items = way.sort.emit(build.generate(shape, (row * (1 << KEY_SHIFT) + number).to(I64), indices))
         launch = _call(way.kernel, "each core combines the updates of its own rows, in order", updates=(0,))

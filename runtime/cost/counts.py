@@ -18,7 +18,7 @@ import numpy as np
 
 from xpujax.runtime.cost.amounts import Amounts, Bursts, Measure, Sent, Tariff, Work
 from xpujax.runtime.cost.boxes import Boxes
-from xpujax.runtime.cost.tree import Loop, Step, steps
+from xpujax.runtime.cost.tree import Loop, Step
 from xpujax.runtime.errors import unknown
 from xpujax.runtime.ir import isa
 from xpujax.runtime.ir.assumptions import SEMAPHORES_IN_TURN
@@ -54,7 +54,7 @@ class Counts:
     @functools.cached_property
     def amounts(self) -> Mapping[Measure, Array]:
         totals: dict[Measure, Array] = {}
-        for step in steps(self.root.body):
+        for step in self.root.steps:
             for key, amount in step.amounts.items():
                 totals[key] = totals.get(key, 0) + amount
         return totals

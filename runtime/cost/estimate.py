@@ -17,7 +17,6 @@ from xpujax.runtime.cost.probes import taken
 from xpujax.runtime.cost.rates import GLOBAL, HOST, L3
 from xpujax.runtime.cost.roofline import Totals, roofline_seconds
 from xpujax.runtime.cost.timing import Timing
-from xpujax.runtime.cost.tree import steps
 from xpujax.runtime.errors import unknown
 from xpujax.runtime.ir.isa import Kernel, Space
 from xpujax.runtime.ir.program import Action, HostStep, Launch, Start, Wait
@@ -56,6 +55,7 @@ Places: TypeAlias = tuple[str, ...]  # the memory of each operand
 class _Timed(NamedTuple):
     """What is kept of a launch's `Timing`."""
 
+    counts: Counts
     start: float
     seconds: float  # after the start
     arithmetic: float
@@ -104,25 +104,19 @@ def launch_seconds(launch: Launch, chip: Chip, probed: Sequence[int] | None = No
 def _seconds(kernel: Kernel, chip: Chip, places: Places, probed: Sequence[int] | None = None) -> float:
     if kernel.library:
         return _stated(kernel, chip).seconds
-    if probed is None:
-        timed = _usual_timing(kernel, chip, places)
-    else:
-        timed = _timing(kernel, _counts(kernel, chip, probed), chip, places)
+    timed = _timed(kernel, chip, places, probed)
     return timed.start + timed.seconds
 
 
-def _usual_timing(kernel: Kernel, chip: Chip, places: Places) -> _Timed:
-    """That of a launch which no real run has counted."""
-    known = _of_kernel(_timings, kernel)
+def _timed(kernel: Kernel, chip: Chip, places: Places, probed: Sequence[int] | None) -> _Timed:
+    known = _of_kernel(_timings, kernel) if probed is None else {}  # what a real run counted is not kept
     if (timed := known.get((chip, places))) is None:
-        timed = known[chip, places] = _timing(kernel, _counts(kernel, chip, None), chip, places)
+        counts = _counts(kernel, chip, probed)
+        prices = Prices(kernel, counts, places, chip)
+        timing = Timing(kernel, counts.root, prices)
+        timed = _Timed(counts, prices.rates.launch, timing.seconds, timing.arithmetic, timing.limits)
+        known[chip, places] = timed
     return timed
-
-
-def _timing(kernel: Kernel, counts: Counts, chip: Chip, places: Places) -> _Timed:
-    prices = Prices(kernel, counts, places, chip)
-    timing = Timing(kernel, counts.root, prices)
-    return _Timed(prices.rates.launch, timing.seconds, timing.arithmetic, timing.limits)
 
 
 def seconds_by_origin(launch: Launch, chip: Chip, probed: Sequence[int] | None = None) -> dict[int, float]:
@@ -135,7 +129,7 @@ def seconds_by_origin(launch: Launch, chip: Chip, probed: Sequence[int] | None =
     kernel, counts = launch.kernel, _counts(launch.kernel, chip, probed)
     prices = Prices(kernel, counts, places_of(launch), chip)
     whole = Timing(kernel, counts.root, prices).seconds
-    origins = sorted({step.instruction.origin for step in steps(counts.root.body) if step.amounts})
+    origins = sorted({step.instruction.origin for step in counts.root.steps if step.amounts})
     felt = {x: max(Timing(kernel, counts.root, prices, {x: 1 + _NUDGE}).seconds - whole, 0) for x in origins}
     total = sum(felt.values())
     return {origin: whole * part / total if total else 0.0 for origin, part in felt.items()}
@@ -152,7 +146,7 @@ def _counts(kernel: Kernel, chip: Chip, probed: Sequence[int] | None) -> Counts:
 
 
 def _scaled(figure: Any, runs: int) -> Any:
-    if isinstance(figure, dict):
+    if isinstance(figure, Mapping):
         return {name: runs * x for name, x in figure.items()}
     return runs * figure if isinstance(figure, int | float) else figure
 
@@ -189,8 +183,8 @@ def _estimate(launch: Launch, chip: Chip, runs: int, probed: Sequence[int] | Non
     kernel, places = launch.kernel, places_of(launch)
     if kernel.library:
         return _times(_stated(kernel, chip), runs)
-    counts = _counts(kernel, chip, probed)
-    timed = _usual_timing(kernel, chip, places) if probed is None else _timing(kernel, counts, chip, places)
+    timed = _timed(kernel, chip, places, probed)
+    counts = timed.counts
     at_barriers, total = 0.0, functools.partial(counts.total, launches=runs)
     if counts.root.meets:
         apart = Timing(kernel, counts.root, Prices(kernel, counts, places, chip), barriers=False)
