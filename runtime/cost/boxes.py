@@ -149,7 +149,7 @@ class Boxes:
             edges = np.array([0 * width, width - 1, width])
         else:
             pieces = int(max(min(_AT_LITTLE_COST // len(self), width.max()), 2))
-            edges = np.round(np.linspace(0, 1, pieces + 1)[:, None] * width)
+            edges = np.vstack([np.arange(pieces)[:, None] * width // pieces, width])
         starts, stops = edges[:-1], edges[1:]
         piece, box = np.nonzero(stops > starts)
         ranges = {name: (first[box], last[box]) for name, (first, last) in self.ranges.items()}
